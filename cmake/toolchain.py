@@ -1,0 +1,133 @@
+"""Chooses the GPU architectures to compile for, and the nvcc to do it with.
+
+The build backend imports this to learn what to install. CMake runs it, with the requested architectures as
+the argument, and reads the answer as `architectures;nvcc;gencode flag;...`.
+"""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+VARIABLE = "JAX_NVFP4_ARCHITECTURES"
+
+# Machine code runs on later GPUs of its major version: 80 serves sm_89, and 120 serves sm_121. The PTX is
+# a by-product of compiling 80, and serves any other major version.
+PORTABLE = ["80", "90a", "100", "120", "80-ptx"]
+OLDEST = 80
+OLDEST_CUDA = 12
+
+
+class ToolchainError(SystemExit):
+    """Ends the build with a message in place of a traceback."""
+
+
+def architectures(request: str) -> list[str]:
+    """The architectures that `request` names, or the default if it is empty. `[]` is the reference alone."""
+    request = request.strip()
+    if request == "none":
+        return []
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        if request:
+            raise ToolchainError(
+                f"{VARIABLE} is {request!r}, but JAX runs CUDA only on Linux (x86_64 or aarch64). "
+                "Unset it to install the reference alone."
+            )
+        return []
+    if not request:
+        return _present() or PORTABLE
+
+    names = [name.strip() for name in request.split(",")]
+    for name in names:
+        match = re.fullmatch(r"([1-9]\d{1,2})(-ptx)?|90a", name)
+        if not match or _capability(name) < OLDEST:
+            raise ToolchainError(
+                f"{VARIABLE} has {name!r}. It takes 'none', or a comma-separated list of compute "
+                f"capabilities from {OLDEST} up, such as '80', '90a' (Hopper) or '80-ptx' (PTX only)."
+            )
+    return list(dict.fromkeys(names))
+
+
+def system_nvcc(names: list[str]) -> Path | None:
+    """The installed nvcc, if one can compile for `names`. CUDACXX overrides the search."""
+    if chosen := os.environ.get("CUDACXX"):
+        found = shutil.which(chosen)
+        if problem := _objection(found, names) if found else "is not an executable":
+            raise ToolchainError(f"CUDACXX is {chosen!r}, which {problem}. Correct it or unset it.")
+        return Path(found or chosen)
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    for candidate in ("nvcc", f"{home}/bin/nvcc"):
+        if (found := shutil.which(candidate)) and not _objection(found, names):
+            return Path(found)
+    return None
+
+
+def wheel_nvcc(names: list[str]) -> Path:
+    """The nvcc of NVIDIA's compiler wheels in this Python environment."""
+    try:
+        wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
+    except importlib.metadata.PackageNotFoundError:
+        raise ToolchainError(
+            f"Found no nvcc (CUDA {OLDEST_CUDA} or later) that compiles for {','.join(names)}. Set CUDACXX "
+            "to one, or install with pip's build isolation, which fetches NVIDIA's compiler."
+        ) from None
+    nvcc = Path(str(wheel.locate_file("nvidia/cu13/bin/nvcc")))
+    if problem := _objection(str(nvcc), names):
+        raise ToolchainError(f"The nvcc of nvidia-cuda-nvcc {wheel.version} {problem}. Check {VARIABLE}.")
+    return nvcc
+
+
+def gencode(name: str) -> str:
+    """The nvcc flag for one architecture."""
+    target = name.removesuffix("-ptx")
+    return f"-gencode=arch=compute_{target},code={'sm' if target == name else 'compute'}_{target}"
+
+
+def _capability(name: str) -> int:
+    return int(name.removesuffix("-ptx").removesuffix("a"))
+
+
+def _present() -> list[str]:
+    """The architectures of this machine's GPUs."""
+    report = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    found = sorted({int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", report, re.M)})
+    if found and found[-1] < OLDEST:
+        raise ToolchainError(
+            f"This machine's GPU is sm_{found[-1]}, and the kernels need sm_{OLDEST} or later. "
+            f"Set {VARIABLE}=none to install the reference alone."
+        )
+    return ["90a" if capability == 90 else str(capability) for capability in found if capability >= OLDEST]
+
+
+def _objection(nvcc: str, names: list[str]) -> str | None:
+    """Why `nvcc` cannot compile for `names`, or None if it can."""
+    release = re.search(r"release (\d+)\.", _output(nvcc, "--version"))
+    if not release or int(release[1]) < OLDEST_CUDA:
+        return f"is not an nvcc of CUDA {OLDEST_CUDA} or later"
+    known = _output(nvcc, "--list-gpu-code").split()
+    if missing := [name for name in names if f"sm_{_capability(name)}" not in known]:
+        return f"cannot compile for {','.join(missing)}; it knows {', '.join(known)}"
+    return None
+
+
+def _output(*command: str) -> str:
+    """What `command` prints, or nothing if it is absent or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def main(request: str = "") -> None:
+    if names := architectures(request):
+        print(",".join(names), system_nvcc(names) or wheel_nvcc(names), *map(gencode, names), sep=";")
+    else:
+        print("none")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
