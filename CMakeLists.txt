@@ -33,20 +33,23 @@ endif()
 if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "${nvcc}")
 endif()
-# NVIDIA's wheels keep their libraries in lib/, and their nvcc looks in lib64/.
-cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_dir)
-if(EXISTS "${nvcc_dir}/../lib/libcudart_static.a")
-  set(ENV{LIBRARY_PATH} "${nvcc_dir}/../lib:$ENV{LIBRARY_PATH}")
-endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # gencode_flags names them
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a driver or a toolkit
 foreach(language CXX CUDA)
   set(CMAKE_${language}_STANDARD 17)
   set(CMAKE_${language}_STANDARD_REQUIRED ON)
   set(CMAKE_${language}_VISIBILITY_PRESET hidden)
-  enable_language(${language})
 endforeach()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+enable_language(CXX)
+# NVIDIA's wheels keep their libraries in lib/, and their nvcc looks in lib64/. This must follow CXX, or
+# CMake takes the folder for one that the C++ linker searches by itself.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_dir)
+if(EXISTS "${nvcc_dir}/../lib/libcudart_static.a")
+  set(ENV{LIBRARY_PATH} "${nvcc_dir}/../lib:$ENV{LIBRARY_PATH}")
+endif()
+enable_language(CUDA)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 ask_python(nanobind_ROOT -m nanobind --cmake_dir)

@@ -3,15 +3,22 @@
 import os
 from typing import Any
 
-import toolchain
 from scikit_build_core import build
-from scikit_build_core.build import *  # noqa: F403
+
+import toolchain
 
 # An FFI handler runs on the jaxlib whose headers built it and on later ones, so build with the oldest.
 EXTENSION = ["nanobind>=3.1,<4", "jaxlib==0.10.2"]
 COMPILER = [
     f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")
 ]
+
+build_editable = build.build_editable
+build_sdist = build.build_sdist
+build_wheel = build.build_wheel
+get_requires_for_build_sdist = build.get_requires_for_build_sdist
+prepare_metadata_for_build_editable = build.prepare_metadata_for_build_editable
+prepare_metadata_for_build_wheel = build.prepare_metadata_for_build_wheel
 
 
 def _requirements(settings: dict[str, Any] | None) -> list[str]:

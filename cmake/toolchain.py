@@ -55,10 +55,9 @@ def architectures(request: str) -> list[str]:
 def system_nvcc(names: list[str]) -> Path | None:
     """The installed nvcc, if one can compile for `names`. CUDACXX overrides the search."""
     if chosen := os.environ.get("CUDACXX"):
-        found = shutil.which(chosen)
-        if problem := _objection(found, names) if found else "is not an executable":
+        if problem := _objection(chosen, names):
             raise ToolchainError(f"CUDACXX is {chosen!r}, which {problem}. Correct it or unset it.")
-        return Path(found or chosen)
+        return Path(shutil.which(chosen) or chosen)
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     for candidate in ("nvcc", f"{home}/bin/nvcc"):
         if (found := shutil.which(candidate)) and not _objection(found, names):
@@ -81,6 +80,18 @@ def wheel_nvcc(names: list[str]) -> Path:
     return nvcc
 
 
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that this machine's driver runs, if it reports one."""
+    version = re.search(r"CUDA (?:\w+ )?Version: *(\d+)", _output("nvidia-smi"))
+    return int(version[1]) if version else None
+
+
+def gpus() -> list[int]:
+    """The compute capabilities of this machine's GPUs, such as 90, in ascending order."""
+    report = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    return sorted({int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", report, re.M)})
+
+
 def gencode(name: str) -> str:
     """The nvcc flag for one architecture."""
     target = name.removesuffix("-ptx")
@@ -93,8 +104,7 @@ def _capability(name: str) -> int:
 
 def _present() -> list[str]:
     """The architectures of this machine's GPUs."""
-    report = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    found = sorted({int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", report, re.M)})
+    found = gpus()
     if found and found[-1] < OLDEST:
         raise ToolchainError(
             f"This machine's GPU is sm_{found[-1]}, and the kernels need sm_{OLDEST} or later. "
@@ -105,13 +115,18 @@ def _present() -> list[str]:
 
 def _objection(nvcc: str, names: list[str]) -> str | None:
     """Why `nvcc` cannot compile for `names`, or None if it can."""
-    release = re.search(r"release (\d+)\.", _output(nvcc, "--version"))
-    if not release or int(release[1]) < OLDEST_CUDA:
+    if _cuda(nvcc) < OLDEST_CUDA:
         return f"is not an nvcc of CUDA {OLDEST_CUDA} or later"
     known = _output(nvcc, "--list-gpu-code").split()
     if missing := [name for name in names if f"sm_{_capability(name)}" not in known]:
         return f"cannot compile for {','.join(missing)}; it knows {', '.join(known)}"
     return None
+
+
+def _cuda(nvcc: str) -> int:
+    """The major version of `nvcc`, or 0 if it is something else."""
+    release = re.search(r"release (\d+)\.", _output(nvcc, "--version"))
+    return int(release[1]) if release else 0
 
 
 def _output(*command: str) -> str:
@@ -123,10 +138,18 @@ def _output(*command: str) -> str:
 
 
 def main(request: str = "") -> None:
-    if names := architectures(request):
-        print(",".join(names), system_nvcc(names) or wheel_nvcc(names), *map(gencode, names), sep=";")
-    else:
+    names = architectures(request)
+    if not names:
         print("none")
+        return
+    nvcc = system_nvcc(names) or wheel_nvcc(names)
+    # A build that names its architectures may be meant for another machine.
+    if not request and (driver := driver_cuda()) and driver < (needed := _cuda(str(nvcc))):
+        raise ToolchainError(
+            f"This machine's driver runs CUDA {driver}, but the nvcc at hand is of CUDA {needed}. "
+            f"Update the driver, or set CUDACXX to the nvcc of a CUDA {driver} toolkit."
+        )
+    print(",".join(names), nvcc, *map(gencode, names), sep=";")
 
 
 if __name__ == "__main__":
