@@ -8,7 +8,12 @@ from scikit_build_core import build
 import toolchain
 
 # An FFI handler runs on the jaxlib whose headers built it and on later ones, so build with the oldest.
-EXTENSION = ["nanobind>=3.1,<4", "jaxlib==0.10.2"]
+EXTENSION = [
+    "nanobind>=3.1,<4",
+    "jaxlib==0.10.2; python_version < '3.15'",
+    "jaxlib==0.11.1; python_version == '3.15'",
+    "jaxlib; python_version > '3.15'",
+]
 COMPILER = [
     f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")
 ]
