@@ -1,0 +1,115 @@
+"""The table of tensors of one safetensors file.
+
+A file is a little-endian uint64, that many bytes of JSON, and then the tensors' bytes back to back.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jax_nvfp4._io.stored import Stored, tensor_error
+
+_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "U16": np.uint16,
+    "I16": np.int16,
+    "U32": np.uint32,
+    "I32": np.int32,
+    "U64": np.uint64,
+    "I64": np.int64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "C64": np.complex64,
+}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_RANK = 32
+
+
+def read_header(file: Path) -> dict[str, Stored]:
+    """The file's tensors in the order of their bytes, which are checked to tile the file exactly."""
+    size = file.stat().st_size
+    header, start = _read_json(file, size)
+    header.pop("__metadata__", None)
+    tensors = [_describe(file, name, entry, start) for name, entry in header.items()]
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+    end = start
+    for tensor in tensors:
+        if tensor.offset + tensor.nbytes > size:
+            raise tensor.error(
+                f"ends at byte {tensor.offset + tensor.nbytes} but the file has {size} bytes: "
+                "the file is truncated or its header overstates its sizes"
+            )
+        if tensor.offset != end:
+            raise tensor.error(f"starts at byte {tensor.offset} but what precedes it ends at byte {end}")
+        end += tensor.nbytes
+    if end != size:
+        raise ValueError(f"{file}: the header accounts for {end} bytes but the file has {size}")
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _read_json(file: Path, size: int) -> tuple[dict[str, Any], int]:
+    with file.open("rb") as stream:
+        prefix = stream.read(9)
+        if len(prefix) < 9:
+            raise ValueError(f"{file}: the file is truncated: {size} bytes cannot hold a header")
+        if prefix.startswith(b"version h"):
+            raise ValueError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        if prefix[8:] != b"{":
+            raise ValueError(f"{file}: not a safetensors or GGUF file (it starts with {prefix!r})")
+        length = int.from_bytes(prefix[:8], "little")
+        if length > size - 8:
+            raise ValueError(
+                f"{file}: the header claims {length} bytes but the file has {size}: "
+                "the file is truncated or its header overstates its size"
+            )
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError(f"{file}: the header claims {length} bytes; the limit is {_MAX_HEADER_BYTES}")
+        stream.seek(8)
+        text = stream.read(length)
+    try:
+        return json.loads(text.decode(), object_pairs_hook=_without_repeats), 8 + length
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file}: the safetensors header is damaged: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"{key!r} appears twice")
+        result[key] = value
+    return result
+
+
+def _are_counts(values: object) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**64 for value in values)
+
+
+def _describe(file: Path, name: str, entry: object, start: int) -> Stored:
+    match entry:
+        case {"dtype": str(kind), "shape": shape, "data_offsets": [begin, end]} if (
+            _are_counts(shape) and len(shape) <= _MAX_RANK and _are_counts([begin, end])
+        ):
+            if kind not in _DTYPES:
+                raise tensor_error(file, name, f"has dtype {kind!r}; those that work: {', '.join(_DTYPES)}")
+            tensor = Stored(file, name, kind, np.dtype(_DTYPES[kind]), tuple(shape), start + begin)
+            if tensor.nbytes != end - begin:
+                raise tensor.error(
+                    f"is {tensor}, which takes {tensor.nbytes} bytes, but the header gives it {end - begin}"
+                )
+            # The file's size puts no bound on the other axes of an empty tensor.
+            if tensor.size == 0 and math.prod(filter(None, shape)) >= 2**48:
+                raise tensor.error(f"has the impossible shape {shape}")
+            return tensor
+    raise tensor_error(file, name, f"needs a dtype, a shape and two data_offsets but has {entry!r:.200}")
