@@ -1,0 +1,89 @@
+"""Checks on arguments. Shapes and dtypes are always known; values only outside a trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array | np.ndarray
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def one_of(options: Sequence[str]) -> str:
+    return options[0] if len(options) == 1 else f"{', '.join(options[:-1])} or {options[-1]}"
+
+
+def array(value: Any) -> Array:
+    """`value` as an array. Host data stays on the host, where checking it compiles nothing."""
+    if isinstance(value, jax.Array):
+        return value
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if traced else np.asarray(value)
+
+
+def canonical(value: Any) -> Array:
+    """`array(value)` in the dtype that JAX would give it: float64 narrows unless x64 is on."""
+    data = array(value)
+    return (
+        data if isinstance(data, jax.Array) else np.asarray(data, jax.dtypes.canonicalize_dtype(data.dtype))
+    )
+
+
+def dtype(what: str, actual: Any, allowed: Sequence[Any]) -> np.dtype:
+    """`actual` as one of the `allowed` dtypes. `what` is the caller and the argument: "matmul: x"."""
+    names = one_of([np.dtype(kind).name for kind in allowed])
+    try:
+        kind: np.dtype = np.dtype(actual)
+    except TypeError:
+        raise TypeError(f"{what} is {actual!r}, which is not a dtype; use {names}") from None
+    if kind not in map(np.dtype, allowed):
+        raise TypeError(f"{what} is {kind.name}; it must be {names}")
+    return kind
+
+
+def matrix(what: str, value: Any, allowed: Sequence[Any], axes: str) -> Array:
+    """`value` as a matrix that is not empty, of one of the `allowed` dtypes."""
+    result = array(value)
+    dtype(what, result.dtype, allowed)
+    if result.ndim != 2 or 0 in result.shape:
+        raise ValueError(f"{what} has shape {result.shape}; it must be a matrix {axes} that is not empty")
+    return result
+
+
+def values(what: str, data: Array, is_bad: Callable[[Any], Any], fault: str, rule: str) -> None:
+    """Refuses concrete `data` in which `is_bad` marks an element, and names the first."""
+    if isinstance(data, jax.core.Tracer):
+        return
+    with jax.ensure_compile_time_eval():
+        bad = is_bad(data)
+        if not bad.any():
+            return
+    place = np.unravel_index(np.asarray(bad).argmax(), bad.shape)
+    where = f" at {[int(i) for i in place]}" if place else ""
+    raise ValueError(f"{what} {fault}{where}; {rule}")
+
+
+def non_finite(data: Array) -> Array:
+    return ~(jnp.isfinite(data) if isinstance(data, jax.Array) else np.isfinite(data))
+
+
+def factors(what: str, value: Any, size: int, *, scalar: bool = True, zero: bool = False) -> jax.Array:
+    """`value` as finite float32 factors: `[size]`, or one for all if `scalar`; none zero unless `zero`."""
+    data = array(value)
+    if not (jnp.issubdtype(data.dtype, jnp.floating) or isinstance(value, int)):
+        raise TypeError(f"{what} is {data.dtype.name}; it must be a float, such as float32")
+    if scalar and data.shape == (1,) and size != 1:
+        data = data.reshape(())
+    if data.shape != (size,) and not (scalar and data.shape == ()):
+        expected = f"a scalar or ({size},), one per output" if scalar else f"({size},), one per input"
+        raise ValueError(f"{what} has shape {data.shape}; it must be {expected}")
+    if not isinstance(data, jax.core.Tracer):
+        with np.errstate(over="ignore"):
+            data = np.asarray(data).astype(np.float32)
+    rule = "it must be finite" + ("" if zero else " and not zero")
+    values(what, data, non_finite, "is NaN or infinite", rule)
+    if not zero:
+        values(what, data, lambda x: x == 0, "is zero", rule)
+    return jnp.asarray(data, jnp.float32)

@@ -1,0 +1,161 @@
+"""Between the arrays that files hold, outputs first, and `QuantizedWeight`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4._formats import floats, fp4, ggml
+from jax_nvfp4._formats.base import Format
+from jax_nvfp4._weight import QuantizedWeight, matrix_shape, wrap
+
+GGML_TYPES = tuple(ggml.TYPES)
+_E4M3_OR_BYTES = (jnp.float8_e4m3fn, jnp.uint8)
+
+
+def _bytes(data: checks.Array) -> checks.Array:
+    with jax.ensure_compile_time_eval():  # concrete data stays concrete, and so gets checked, inside a trace
+        return data.view(np.uint8)
+
+
+def _refuse_e4m3_nan(what: str, data: checks.Array) -> None:
+    rule = "the E4M3 bytes 0x7F and 0xFF stand for no number"
+    checks.values(what, data, lambda x: x & 0x7F == 0x7F, "is NaN", rule)
+
+
+def _unswizzle(scales: checks.Array, n: int, groups: int) -> checks.Array:
+    rows, columns = n + -n % 128, groups + -groups % 4
+    if scales.shape not in ((rows, columns), (rows * columns,)):
+        raise ValueError(
+            f"from_nvfp4: scales has shape {scales.shape}; swizzled scales for N = {n} and K = {16 * groups} "
+            f"must be ({rows}, {columns}): N rounded up to 128, by K/16 rounded up to 4"
+        )
+    with jax.ensure_compile_time_eval():
+        tiles = scales.reshape(rows // 128, columns // 4, 32, 4, 4)
+        return tiles.transpose(0, 3, 2, 1, 4).reshape(rows, columns)[:n, :groups]
+
+
+@jax.jit
+def pack_nvfp4(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    nibbles = (codes[..., None] >> np.uint8([0, 4]) & 15).reshape(len(codes), -1)
+    return fp4.NVFP4.pack(*fp4.nvfp4_fields(nibbles, scales))
+
+
+def from_nvfp4(
+    codes: ArrayLike,
+    scales: ArrayLike,
+    global_scale: ArrayLike,
+    *,
+    swizzled: bool = False,
+    pre_quant_scale: ArrayLike | None = None,
+) -> QuantizedWeight:
+    """Packs an NVFP4 matrix as checkpoints store it.
+
+    Args:
+      codes: uint8 `[N, K/2]`, two E2M1 codes to a byte with the even input in the low nibble.
+      scales: E4M3 or uint8 `[N, K/16]`.
+      global_scale: a scalar or `[N]`. It multiplies, so give compressed-tensors' `1 / weight_global_scale`.
+      swizzled: whether `scales` is in the padded 128x4 layout of Blackwell's libraries.
+      pre_quant_scale: AWQ's `[K]` factors on the activations.
+    """
+    codes = checks.matrix("from_nvfp4: codes", codes, [jnp.uint8], "[N, K/2]")
+    n, k = codes.shape[0], 2 * codes.shape[1]
+    if k % 16:
+        raise ValueError(
+            f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16"
+        )
+    scales = checks.array(scales)
+    checks.dtype("from_nvfp4: scales", scales.dtype, _E4M3_OR_BYTES)
+    scales = _unswizzle(_bytes(scales), n, k // 16) if swizzled else _bytes(scales)
+    if scales.shape != (n, k // 16):
+        raise ValueError(
+            f"from_nvfp4: scales has shape {scales.shape}; for codes of shape {codes.shape} it must be "
+            f"{(n, k // 16)}, one per 16 inputs (or pass swizzled=True for the 128x4 layout)"
+        )
+    _refuse_e4m3_nan("from_nvfp4: scales", scales)
+    scale = checks.factors("from_nvfp4: global_scale", global_scale, n)
+    smoothing = None
+    if pre_quant_scale is not None:
+        smoothing = checks.factors("from_nvfp4: pre_quant_scale", pre_quant_scale, k, scalar=False, zero=True)
+    return wrap("nvfp4", (k, n), pack_nvfp4(codes, scales), scale, smoothing)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _unpack_nvfp4(packed: jax.Array, k: int, n: int) -> tuple[jax.Array, jax.Array]:
+    codes, scales = fp4.nvfp4_parts(*fp4.NVFP4.unpack(packed))
+    return codes[:n, 0:k:2] | codes[:n, 1:k:2] << 4, scales[:n, : k // 16].view(jnp.float8_e4m3fn)
+
+
+def to_nvfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The inverse of `from_nvfp4`: uint8 codes `[N, K/2]`, E4M3 scales `[N, K/16]` and the global scale."""
+    k, n = matrix_shape("to_nvfp4", w)
+    if w.format != "nvfp4":
+        raise ValueError(
+            f"to_nvfp4: w has format {w.format!r}, not 'nvfp4'; quantize(dequantize(w)) converts it"
+        )
+    if w._pre_quant_scale is not None:
+        raise ValueError(
+            "to_nvfp4: w has a pre_quant_scale, which codes and scales cannot hold; "
+            "quantize(dequantize(w)) folds it in"
+        )
+    return (*_unpack_nvfp4(w._packed, k, n), w._scale)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack_floats(format: Format, rows: jax.Array) -> jax.Array:
+    return format.pack(*floats.float_fields(format, rows))
+
+
+def from_fp8(codes: ArrayLike, scale: ArrayLike) -> QuantizedWeight:
+    """Packs E4M3 (or uint8) `codes` `[N, K]`, whose `scale`, a scalar or `[N]`, multiplies."""
+    codes = _bytes(checks.matrix("from_fp8: codes", codes, _E4M3_OR_BYTES, "[N, K]"))
+    _refuse_e4m3_nan("from_fp8: codes", codes)
+    n, k = codes.shape
+    # One output of zeros may well have a scale of zero; a whole matrix may not.
+    factors = checks.factors("from_fp8: scale", scale, n, zero=np.size(scale) > 1)
+    return wrap("fp8", (k, n), _pack_floats(floats.FP8, codes), factors)
+
+
+def from_dense(rows: ArrayLike) -> QuantizedWeight:
+    """Packs a bfloat16, float16 or float32 matrix `[N, K]` without loss."""
+    rows = checks.matrix("the matrix", rows, checks.FLOATS, "[N, K]")
+    format = {"bfloat16": floats.BF16, "float16": floats.F16, "float32": floats.F32}[rows.dtype.name]
+    n, k = rows.shape
+    return wrap(format.name, (k, n), _pack_floats(format, rows), jnp.ones((), jnp.float32))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack_ggml(kind: ggml.GgmlType, rows: jax.Array) -> jax.Array:
+    return kind.format.pack(*kind.read(rows.reshape(len(rows), -1, kind.size)))
+
+
+def from_gguf(blocks: ArrayLike, ggml_type: str, *, scale: ArrayLike = 1.0) -> QuantizedWeight:
+    """Packs a GGUF tensor.
+
+    Args:
+      blocks: uint8 `[N, bytes per row]`, as in the file.
+      ggml_type: the type's name, such as `"Q4_K"`.
+      scale: a scalar or `[N]`, which multiplies: the `.scale` tensor beside an NVFP4 weight.
+    """
+    if not isinstance(ggml_type, str) or ggml_type not in ggml.TYPES:
+        raise ValueError(f"from_gguf: ggml_type is {ggml_type!r}; it must be {checks.one_of(GGML_TYPES)}")
+    kind = ggml.TYPES[ggml_type]
+    blocks = checks.matrix("from_gguf: blocks", blocks, [jnp.uint8], "[N, bytes per row]")
+    n, size = blocks.shape
+    if size % kind.size:
+        raise ValueError(
+            f"from_gguf: blocks has {size} bytes per row, which is not whole {ggml_type} blocks; "
+            f"it must be a multiple of {kind.size} (for {kind.inputs} inputs each)"
+        )
+    checks.values(
+        "from_gguf: the scale of the block",
+        blocks,
+        lambda rows: kind.has_bad_scale(rows.reshape(n, -1, kind.size)),
+        "is NaN or infinite",
+        "every block's scale must be finite",
+    )
+    factors = checks.factors("from_gguf: scale", scale, n)
+    return wrap(kind.format.name, (size // kind.size * kind.inputs, n), _pack_ggml(kind, blocks), factors)

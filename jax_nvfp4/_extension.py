@@ -1,0 +1,54 @@
+"""Loads the compiled kernels, checks that they fit this JAX, and registers them with XLA."""
+
+import functools
+import importlib
+import os
+import re
+from types import ModuleType
+
+import jax
+import jaxlib
+
+IMPLEMENTATIONS = ("cuda", "xla")
+_VARIABLE = "JAX_NVFP4_IMPLEMENTATION"
+_INTERFACE = 1  # `kInterface` in cc/module.cc: the version of the custom calls and the packed layout
+_REINSTALL = (
+    "Reinstall jax_nvfp4 on this machine (pip install --force-reinstall --no-deps --no-cache-dir, with the wheel, "
+    f"URL or folder that you used), or choose the slow reference with implementation='xla' or {_VARIABLE}=xla."
+)
+
+
+@functools.cache
+def default_implementation() -> str | None:
+    """What the environment asks for, read once."""
+    value = os.environ.get(_VARIABLE) or None
+    if value not in (None, *IMPLEMENTATIONS):
+        raise ValueError(f"{_VARIABLE} is {value!r}; it must be 'cuda', 'xla' or unset")
+    return value
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+@functools.cache
+def load() -> ModuleType:
+    """The extension, with its handlers registered; or an error that says how to get it."""
+    try:
+        native = importlib.import_module("jax_nvfp4._native")
+    except ImportError as error:
+        raise RuntimeError(
+            f"jax_nvfp4's CUDA extension is missing or does not load ({error}). {_REINSTALL}"
+        ) from error
+    if native.INTERFACE != _INTERFACE:
+        raise RuntimeError(
+            f"jax_nvfp4's CUDA extension was built from another version's source. {_REINSTALL}"
+        )
+    if _release(native.JAXLIB_VERSION) > _release(jaxlib.__version__):
+        raise RuntimeError(
+            f"jax_nvfp4's CUDA extension was built for jaxlib {native.JAXLIB_VERSION} or newer, but "
+            f"{jaxlib.__version__} is installed. Upgrade JAX. Or: {_REINSTALL}"
+        )
+    for name, handler in native.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return native

@@ -1,0 +1,66 @@
+"""`dequantize` and `embed`: a weight's values, all of them or some columns. XLA runs both everywhere."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4._formats import FORMATS
+from jax_nvfp4._formats.base import Fields
+from jax_nvfp4._weight import QuantizedWeight, matrix_shape
+
+
+def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
+    """The float32 values `[outputs, K]` of some outputs of `w`."""
+    values = FORMATS[w.format].decode(*fields, scale[..., None, None])
+    rows = values.reshape(values.shape[0], values.shape[1] * values.shape[2])[:, : w.shape[0]]
+    return rows if w._pre_quant_scale is None else rows * w._pre_quant_scale
+
+
+def dense_rows(w: QuantizedWeight) -> jax.Array:
+    """The float32 values `[N, K]`."""
+    codes, side = FORMATS[w.format].unpack(w._packed)
+    n = w.shape[1]
+    return _rows(w, (codes[:n], side[:n]), w._scale)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
+    if len(w.shape) > 2:
+        return jax.vmap(lambda one: _dequantize(one, dtype))(w)
+    return dense_rows(w).T.astype(dtype)
+
+
+def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """The dense `[K, N]` matrix, with any `pre_quant_scale` folded in. A stack keeps its leading axes."""
+    if not isinstance(w, QuantizedWeight):
+        matrix_shape("dequantize", w)
+    return _dequantize(w, checks.dtype("dequantize: dtype", dtype, checks.FLOATS))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _embed(w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+    k, n = w.shape
+    flat = ids.reshape(-1).astype(jnp.int32) if ids.dtype.itemsize < 4 else ids.reshape(-1)
+    valid = (flat >= 0) & (flat < n)
+    outputs = jnp.where(valid, flat, 0).astype(jnp.int32)
+    scale = w._scale[outputs] if w._scale.ndim else w._scale
+    rows = _rows(w, FORMATS[w.format].take(w._packed, outputs), scale)
+    return jnp.where(valid[:, None], rows, jnp.nan).astype(dtype).reshape(*ids.shape, k)
+
+
+def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
+    """Columns `ids` of `w`, as `[..., K]`, so that a tied head shares its weight. It decodes no others.
+
+    An id outside `0..N-1` gives a row of NaN.
+    """
+    matrix_shape("embed", w)
+    ids = checks.array(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"embed: ids is {ids.dtype.name}; it must be an integer type, such as int32")
+    if isinstance(ids, np.ndarray):  # narrowing to int32 must not wrap a bad id round to a good one
+        ids = np.where((ids >= 0) & (ids < w.shape[1]), ids.astype(np.int64), -1).astype(np.int32)
+    return _embed(w, ids, checks.dtype("embed: dtype", dtype, checks.FLOATS))

@@ -1,0 +1,53 @@
+"""`quantize`: from a dense matrix to a `QuantizedWeight`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4._convert import from_dense, pack_nvfp4
+from jax_nvfp4._recipes import METHODS, nvfp4_recipe
+from jax_nvfp4._weight import QuantizedWeight, wrap
+
+_SIXTEEN_BIT = {"bf16": jnp.bfloat16, "f16": jnp.float16}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize_nvfp4(dense: jax.Array, method: str) -> tuple[jax.Array, jax.Array]:
+    codes, scales, global_scale = nvfp4_recipe(dense.T, method)
+    return pack_nvfp4(codes, scales), global_scale
+
+
+def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search") -> QuantizedWeight:
+    """Quantizes a matrix. It works under `jit`, where a NaN or infinity makes an NVFP4 weight all NaN.
+
+    Args:
+      dense: bfloat16, float16 or float32 `[K, N]`, inputs by outputs.
+      format: `"nvfp4"`, for which K is a multiple of 16; or `"bf16"` or `"f16"`, which round to that type and
+        so lose nothing of a matrix that has it.
+      method: how NVFP4's block scales are chosen. `"search"` takes the one with the least error from several;
+        `"absmax"` gives ModelOpt's bytes.
+    """
+    formats = ["nvfp4", *_SIXTEEN_BIT]
+    for name, value, options in (("format", format, formats), ("method", method, METHODS)):
+        if value not in options:
+            raise ValueError(
+                f"quantize: {name} is {value!r}; it must be {checks.one_of([*map(repr, options)])}"
+            )
+    dense = checks.matrix("quantize: dense", checks.canonical(dense), checks.FLOATS, "[K, N]")
+    k, n = dense.shape
+    if format == "nvfp4" and k % 16:
+        raise ValueError(
+            f"quantize: dense has shape {dense.shape}, inputs by outputs; for 'nvfp4' K must be a multiple of 16, "
+            f"such as {k + -k % 16}"
+        )
+    checks.values("quantize: dense", dense, checks.non_finite, "is NaN or infinite", "it must be finite")
+    if format == "nvfp4":
+        return wrap(format, (k, n), *_quantize_nvfp4(dense, method))
+    rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
+    checks.values(
+        "quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format"
+    )
+    return from_dense(rounded.T)
