@@ -8,7 +8,7 @@
     code         = E2M1(weight / step)
 
 "search" keeps that global scale, and gives each block the nearby scale with the least squared error. The
-"absmax" scale is a candidate, so no block gets worse and nothing decodes beyond the matrix's own range.
+"absmax" scale is a candidate, so no block gets worse and nothing decodes beyond the largest weight.
 
 Both work on the weights' bits with integers alone, so every device and compiler gives the same bytes.
 """
@@ -44,31 +44,37 @@ def nvfp4_recipe(rows: jax.Array, method: str) -> tuple[jax.Array, jax.Array, ja
     """
     n, k = rows.shape
     info = jnp.finfo(rows.dtype)
-    bits = lax.bitcast_convert_type(rows, f"int{info.bits}").reshape(n, k // _BLOCK, _BLOCK)
+
+    # Work in the [K, N] order that callers store, so that only the small results are transposed. XLA would
+    # split its GPU fusions at a transposed input, and keep several int32 matrices in memory.
+    bits = lax.bitcast_convert_type(rows.T, f"int{info.bits}").reshape(k // _BLOCK, _BLOCK, n)
 
     # Without their signs, floats sort as their bits do, with infinity and then NaN on top.
-    magnitudes = bits & (2 ** (info.bits - 1) - 1)
-    block_max = magnitudes.max(axis=-1, keepdims=True)
+    block_max = _magnitude(bits).max(axis=1, keepdims=True)
     matrix_max = block_max.max(initial=0)
     finite = (matrix_max >> info.nmant) < 2**info.nexp - 1
 
     global_bits = _global_scale(decode(matrix_max, rows.dtype))
     global_scale = decode(global_bits)
-    weights = decode(magnitudes, rows.dtype)
     scales = _absmax_scales(decode(block_max, rows.dtype), global_scale)
     if method == "search":
-        scales = _search_scales(weights, scales, global_scale)
+        scales = _search_scales(bits, rows.dtype, scales, global_scale)
 
-    codes = _codes(weights, bits < 0, _step(scales, global_scale)).reshape(n, k // 2, 2)
+    codes = _codes(decode(_magnitude(bits), rows.dtype), bits < 0, _step(scales, global_scale))
+    pairs = codes.reshape(k, n).reshape(k // 2, 2, n)  # Explicit sharding cannot follow both steps at once.
     return (
-        codes[..., 0] | (codes[..., 1] << 4),
-        scales[..., 0].astype(jnp.uint8),
+        (pairs[:, 0] | (pairs[:, 1] << 4)).T,
+        scales[:, 0].astype(jnp.uint8).T,
         lax.bitcast_convert_type(jnp.where(finite, global_bits, _bits(math.nan)), jnp.float32),
     )
 
 
 def _bits(value: float) -> np.int32:
     return np.float32(value).view(np.int32)
+
+
+def _magnitude(bits: jax.Array) -> jax.Array:
+    return bits & jnp.iinfo(bits.dtype).max
 
 
 def _global_scale(matrix_max: Number) -> jax.Array:
@@ -87,29 +93,26 @@ def _step(scales: jax.Array, global_scale: Number) -> Number:
     return decode(multiply(global_scale, decode(scales, _E4M3)))
 
 
-def _search_scales(weights: Number, absmax_scales: jax.Array, global_scale: Number) -> jax.Array:
+def _search_scales(
+    bits: jax.Array, dtype: np.dtype, absmax_scales: jax.Array, global_scale: Number
+) -> jax.Array:
     # Each block is measured in a unit that makes its "absmax" step 2**9 to 2**10. Its weights are then below
     # 9 * 2**10 whatever their size, and no error exceeds its weight, so 16 squared errors fit an int32.
     unit = _step(absmax_scales, global_scale).exponent + 14
-    targets = to_fixed_point(weights, unit)
 
-    def squared_error(scales: jax.Array) -> jax.Array:
-        half_step = to_fixed_point(_step(scales, global_scale), unit - 7)  # With eight bits of fraction.
-        distances = (jnp.abs(targets - ((level * half_step) >> 8)) for level in _LEVELS)
-        nearest = functools.reduce(jnp.minimum, distances)
-        return (nearest * nearest).sum(axis=-1, keepdims=True, dtype=jnp.int32)
-
-    def keep_better(
-        best: tuple[jax.Array, jax.Array], offset: jax.Array
-    ) -> tuple[tuple[jax.Array, jax.Array], None]:
-        best_scales, least_error = best
+    def keep_better(i: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        offset = jnp.array(_SEARCH_OFFSETS, jnp.int32)[i]
         scales = jnp.clip(absmax_scales + offset, _SMALLEST_SCALE, _LARGEST_SCALE)
-        error = squared_error(scales)
-        return (jnp.where(error < least_error, scales, best_scales), jnp.minimum(error, least_error)), None
+        half_step = to_fixed_point(_step(scales, global_scale), unit - 7)  # With eight bits of fraction.
+        # Decoded again for each candidate, which is cheaper than storing a second matrix.
+        weights = to_fixed_point(decode(_magnitude(bits), dtype), unit)
+        distances = (jnp.abs(weights - ((level * half_step) >> 8)) for level in _LEVELS)
+        error = jnp.square(functools.reduce(jnp.minimum, distances)).sum(1, jnp.int32, keepdims=True)
+        best_scales, least_error = best
+        return jnp.where(error < least_error, scales, best_scales), jnp.minimum(error, least_error)
 
     start = absmax_scales, jnp.full_like(absmax_scales, 2**31 - 1)
-    (scales, _), _ = lax.scan(keep_better, start, jnp.array(_SEARCH_OFFSETS, jnp.int32))
-    return scales
+    return lax.fori_loop(0, len(_SEARCH_OFFSETS), keep_better, start)[0]
 
 
 def _codes(weights: Number, negative: jax.Array, step: Number) -> jax.Array:
@@ -125,5 +128,5 @@ def _codes(weights: Number, negative: jax.Array, step: Number) -> jax.Array:
         codes += passed.astype(jnp.uint8)
 
     # ModelOpt's sign is `quotient < 0`, which is false for -0 and for a quotient that underflows to it.
-    ceil_log2 = weights.exponent - step.exponent + (weights.significand > step.significand)
+    ceil_log2 = weights.exponent - step.exponent + (weights.significand > step.significand).astype(jnp.int32)
     return jnp.where(negative & (ceil_log2 > -150), codes | 8, codes)

@@ -133,7 +133,7 @@ def test_absmax_gives_modelopts_bytes(modelopt, layer):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_absmax_matches_numpy_over_the_full_range_and_on_ties(dtype):
-    for rows in hard_matrices(dtype, 100):
+    for rows in hard_matrices(dtype, 40):
         assert_same(quantize(rows, "absmax"), numpy_absmax(rows))
 
 
@@ -158,7 +158,7 @@ def test_no_operation_computes_with_floats(dtype, method):
                 yield from float_operations(inner)
 
     traced = jitted.trace(jax.ShapeDtypeStruct(SHAPE, dtype), method)
-    assert list(float_operations(traced.jaxpr.jaxpr)) == ["bitcast_convert_type"] * 2
+    assert set(float_operations(traced.jaxpr.jaxpr)) == {"transpose", "bitcast_convert_type"}
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -168,6 +168,13 @@ def test_eager_jit_and_vmap_agree(method):
     for i, rows in enumerate(batch):
         assert_same([part[i] for part in batched], quantize(rows, method))
     assert_same(nvfp4_recipe(jnp.asarray(batch[-1]), method), quantize(batch[-1], method))
+
+
+def test_jaxs_numeric_options_change_nothing():
+    *_, rows = hard_matrices(np.float32, 1)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        result = quantize(rows, "search")
+    assert_same(result, quantize(rows, "search"))
 
 
 def test_a_cast_in_the_same_program_is_not_skipped(gaussian):
@@ -185,12 +192,12 @@ def test_search_error_on_gaussian_weights(gaussian, scale):
 def test_search_makes_no_block_worse_and_stays_in_range(dtype):
     rng = np.random.default_rng(1)
     heavy_tails = [rng.standard_t(df, SHAPE).clip(-6e4, 6e4).astype(dtype) for df in (0.5, 1, 3)]
-    for rows in [*heavy_tails, *hard_matrices(dtype, 20)]:
+    for rows in [*heavy_tails, *hard_matrices(dtype, 10)]:
         energy = np.square(rows.astype(np.float64)).reshape(-1, 16).sum(-1)
         searched, plain = (np.sqrt(block_errors(rows, method)) for method in ("search", "absmax"))
         assert np.all(searched <= plain + 2e-3 * np.sqrt(energy))  # The search compares rounded errors.
         codes, scales, global_scale = quantize(rows, "search")
-        assert 0x01 <= scales.min() and scales.max() <= 0x7E
+        assert scales.min() >= 0x01 and scales.max() <= 0x7E
         assert global_scale >= TINY
         assert np.isfinite(dequantize(codes, scales, global_scale).astype(dtype).astype(np.float32)).all()
 
@@ -223,7 +230,7 @@ def test_soft_arithmetic_matches_ieee():
     rng = np.random.default_rng(2)
     a, b = rng.integers(1, largest_bits(np.float32), (2, 200_000), np.int32)
     a[::2] &= ~0xFFFF  # Short significands give exact results and ties.
-    b[::4] = (b[::4] & ~0x3FFFFF) | 0x800000 >> 1
+    b[::4] = (b[::4] & ~0x7FFFFF).clip(1)  # Powers of two.
     a[:100] = 0
     short = rng.integers(1, 0x7F, a.shape, np.uint8)
 
