@@ -70,7 +70,9 @@ def _reference(x: jax.Array, packed: jax.Array, scale: jax.Array, *bias: jax.Arr
 
 def _kernel(x: jax.Array, packed: jax.Array, scale: jax.Array, *bias: jax.Array, spec: _Spec) -> jax.Array:
     rows = math.prod(x.shape[:-1])
-    flat = jnp.pad(x.reshape(rows, spec.k), ((0, 0), (0, -spec.k % 8)))  # rows are copied 16 bytes at a time
+    flat = x.reshape(rows, spec.k)
+    if spec.k % 8:  # rows are copied 16 bytes at a time
+        flat = jnp.pad(flat, ((0, 0), (0, -spec.k % 8)))
     terms = _extension.load().activation_terms(spec.format, x.dtype.name)
     results = (
         jax.ShapeDtypeStruct((rows, spec.n), spec.out_dtype),

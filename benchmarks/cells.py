@@ -1,0 +1,53 @@
+"""What is measured: the suites of (format, shape, rows), and who competes in each."""
+
+import dataclasses
+from collections.abc import Iterator
+
+SHAPES = {  # N, K
+    "8b.qkv": (6144, 4096),
+    "8b.o": (4096, 4096),
+    "8b.gate_up": (24576, 4096),
+    "8b.down": (4096, 12288),
+    "70b.gate_up": (57344, 8192),
+    "70b.down": (8192, 28672),
+    "head": (248320, 2048),
+    "small": (2048, 2816),
+}
+ODD_SHAPES = [(1024, 1024), (1027, 14352), (2816, 2112), (3584, 18944), (5120, 13824), (11008, 1040), (18945, 3584), (50257, 1600)]
+GGUF_SHAPES = {
+    "Q4_K": [(4096, 2816), (8192, 2816), (2816, 8192), (24576, 4096)],
+    "Q6_K": [(4096, 12288), (262144, 2816)],
+    "Q5_0": [(2816, 2112)],
+    "Q8_0": [(2816, 2112), (24576, 4096)],
+}
+OTHER_FORMATS = ("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "fp8")
+OTHER_SHAPES = [(4096, 2816), (2816, 8192), (24576, 4096)]
+ROWS = (1, 8, 16, 32, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    suite: str
+    format: str
+    n: int
+    k: int
+    rows: int
+    dtype: str = "bfloat16"
+    peers: tuple[str, ...] = ()
+
+
+def cells() -> Iterator[Cell]:
+    for n, k in SHAPES.values():
+        yield from (Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")) for rows in ROWS)
+    for n, k in ODD_SHAPES:
+        yield from (Cell("odd", "nvfp4", n, k, rows) for rows in (1, 8))
+    for format, shapes in GGUF_SHAPES.items():
+        for n, k in shapes:
+            yield from (Cell("gguf", format, n, k, rows) for rows in (1, 4, 8, 16, 64))
+            yield from (Cell("gguf", format, n, k, rows, "float32") for rows in (1, 8))
+    yield from (Cell("gguf", "nvfp4", n, k, 64) for n, k in GGUF_SHAPES["Q4_K"])
+    for format in OTHER_FORMATS:
+        yield from (Cell("other", format, n, k, rows) for n, k in OTHER_SHAPES for rows in (1, 16))
+    for format in ("bf16", "f16"):
+        for n, k in SHAPES.values():
+            yield from (Cell("16-bit", format, n, k, rows, peers=("cublas",)) for rows in ROWS)

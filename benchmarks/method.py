@@ -1,0 +1,33 @@
+"""How every contender is timed: many calls in one program, on weights that are never in the cache."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+
+WORKING_SET = 400e6  # bytes of distinct weights, several times the L2 cache
+WALKS = 6  # over those weights in one program, each with its own activations
+
+
+def copies(weight_bytes: float) -> int:
+    return max(3, round(WORKING_SET / weight_bytes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    dispatch: Callable[[], object]
+    wait: Callable[[object], object]
+    """Blocks until the dispatch that returned its argument has finished."""
+    calls: int
+
+    def _burst(self, dispatches: int) -> float:
+        start = time.perf_counter()
+        self.wait([self.dispatch() for _ in range(dispatches)][-1])
+        return time.perf_counter() - start
+
+    def microseconds(self) -> float:
+        """Per call. The difference between a long and a short burst leaves out the host's latency."""
+        self._burst(3)
+        bursts = [(self._burst(6), self._burst(2)) for _ in range(3)]
+        long, short = map(statistics.median, zip(*bursts, strict=True))
+        return (long - short) / 4 / self.calls * 1e6

@@ -1,0 +1,202 @@
+// Times every launch plan for some problems, to show how far `choose_plan` is from the best one.
+//
+// Reads lines of "format dtype n k rows [segments]" and writes CSV. Plans with the same segments must agree bit
+// for bit, and the first of them must agree with the host's decoder. With --check it times nothing and
+// allocates nothing spare, which suits compute-sanitizer.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "matmul/matmul.h"
+
+using namespace jax_nvfp4;
+
+#define CHECK(call) \
+  if (const cudaError_t error = (call); error != cudaSuccess) std::fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), std::exit(1)
+
+namespace {
+
+constexpr size_t kWorkingSet = 400e6;
+
+__host__ __device__ uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7FEB352Du, x = (x ^ x >> 15) * 0x846CA68Bu;
+  return x ^ x >> 16;
+}
+
+// Without bit 14, no float16 or bfloat16 is infinite.
+__host__ __device__ uint32_t weight_word(size_t i) { return mix(i) & 0xBFFFBFFF; }
+__host__ __device__ float activation(size_t i) { return (int(mix(~i) % 509) - 254) / 128.0f; }
+
+__global__ void fill_weights(uint32_t* words, size_t count, size_t period) {
+  const size_t i = blockIdx.x * size_t{blockDim.x} + threadIdx.x;
+  if (i < count) words[i] = weight_word(i % period);
+}
+
+__global__ void fill_activations(void* x, Dtype dtype, size_t count) {
+  const size_t i = blockIdx.x * size_t{blockDim.x} + threadIdx.x;
+  if (i >= count) return;
+  if (dtype == Dtype::kF32) static_cast<float*>(x)[i] = activation(i);
+  if (dtype == Dtype::kF16) static_cast<__half*>(x)[i] = activation(i);
+  if (dtype == Dtype::kBf16) static_cast<__nv_bfloat16*>(x)[i] = activation(i);
+}
+
+__global__ void add_hashes(const uint32_t* words, size_t count, uint32_t* hash) {
+  uint32_t sum = 0;
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) sum += mix(words[i] + mix(i));
+  atomicAdd(hash, sum);
+}
+
+struct Buffer {
+  uint8_t* data;
+  explicit Buffer(size_t bytes) { CHECK(cudaMalloc(&data, bytes)); }
+  ~Buffer() { cudaFree(data); }
+};
+
+std::vector<Plan> all_plans(const Problem& problem, const Variant& variant, const Gpu& gpu, int segments) {
+  std::vector<Plan> plans;
+  const int blocks = ceil_div(problem.n, kBlockN), chunks = ceil_div(problem.k, kChunkK);
+  int width = 8;
+  while (width < std::min(problem.columns, 64)) width *= 2;
+  const auto consider = [&](Plan plan) {
+    if (variant.kernel(plan) && shared_bytes(problem, plan) <= gpu.shared_bytes) plans.push_back(plan);
+  };
+  for (int tiles : {1, 2}) {
+    for (int teams : {1, 2, 3, 4, 8}) {
+      const int groups = ceil_div(problem.n, kTileN * tiles * teams);
+      if (teams * segments > kMaxWarps || (teams * segments < 3 && groups > 4 * gpu.sms) || (gpu.wgmma && width > 16)) continue;
+      for (int stages : {2, 3, 4}) consider({Kernel::kWarp, segments, std::min(width, 16), tiles, teams, groups, stages});
+    }
+    for (int teams = 1; gpu.wgmma && teams <= max_warpgroups(tiles); ++teams) {
+      const int fewest = ceil_div(blocks, teams * tiles), wave = gpu.sms / segments;
+      for (int groups : std::set{fewest, std::min(blocks, ceil_div(fewest, wave) * wave)}) {
+        if (ceil_div(ceil_div(blocks, groups), tiles) < teams) continue;
+        const auto cap = [&](int stages) { return std::min(stages, std::max(2, ceil_div(chunks, segments))); };
+        for (int stages : std::set{cap(2), cap(3), cap(4), cap(6), cap(10)}) {
+          consider({Kernel::kWarpgroup, segments, width, tiles, teams, groups, stages});
+        }
+      }
+    }
+  }
+  return plans;
+}
+
+// The relative L2 error of the last row's last tile.
+double error_of(const Variant& variant, const Params& p, int rows) {
+  const int tile = (p.n - 1) / kTileN, outputs = p.n - tile * kTileN, chunks = ceil_div(p.k, kChunkK);
+  std::vector<uint32_t> words(variant.tile_bytes / 4);
+  std::vector<float> values(kTileN * kChunkK), got(outputs);
+  std::vector<double> sums(outputs);
+  for (int c = 0; c < chunks; ++c) {
+    const size_t first = ((size_t(tile / 4) * chunks + c) * 4 + tile % 4) * words.size();
+    for (size_t i = 0; i < words.size(); ++i) words[i] = weight_word(first + i);
+    variant.decode(words.data(), values.data());
+    for (int i = 0; i < outputs * kChunkK; ++i) {
+      const int k = c * kChunkK + i % kChunkK;
+      if (k < p.k) sums[i / kChunkK] += double{values[i]} * activation(size_t(rows - 1) * p.k + k);
+    }
+  }
+  CHECK(cudaMemcpy(got.data(), static_cast<float*>(p.out) + size_t(rows) * p.n - outputs, 4 * outputs, cudaMemcpyDefault));
+  double error = 0, norm = 0;
+  for (int i = 0; i < outputs; ++i) error += std::pow(got[i] - sums[i], 2), norm += sums[i] * sums[i];
+  return std::sqrt(error / norm);
+}
+
+template <class Launch>
+float microseconds(cudaStream_t stream, int calls, Launch launch) {
+  constexpr int kReplays = 3;
+  cudaGraph_t graph;
+  cudaGraphExec_t program;
+  cudaEvent_t start, end;
+  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  for (int i = 0; i < calls; ++i) launch(i);
+  CHECK(cudaStreamEndCapture(stream, &graph));
+  CHECK(cudaGraphInstantiate(&program, graph));
+  cudaEventCreate(&start), cudaEventCreate(&end);
+  for (int i = 0; i <= kReplays; ++i) {
+    CHECK(cudaGraphLaunch(program, stream));
+    if (i == 0) cudaEventRecord(start, stream);
+  }
+  cudaEventRecord(end, stream);
+  CHECK(cudaEventSynchronize(end));
+  float milliseconds;
+  cudaEventElapsedTime(&milliseconds, start, end);
+  cudaEventDestroy(start), cudaEventDestroy(end), cudaGraphExecDestroy(program), cudaGraphDestroy(graph);
+  return 1e3f * milliseconds / (kReplays * calls);
+}
+
+// Returns the number of plans whose result was wrong.
+int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool timed) {
+  std::string name, type;
+  int n = 0, k = 0, rows = 0;
+  std::istringstream fields(line);
+  fields >> name >> type >> n >> k >> rows;
+  if (!find_format(name) || n < 1 || k < 8 || k % 8 || rows < 1) return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
+  std::set<int> splits;
+  for (int segments; fields >> segments;) splits.insert(segments);
+  const Dtype dtype = type == "f32" ? Dtype::kF32 : type == "f16" ? Dtype::kF16 : Dtype::kBf16;
+  const Variant& variant = (*find_format(name))[dtype];
+  const Problem problem = problem_of(variant, rows, n, k);
+  const Plan chosen = choose_plan(problem, gpu);
+  splits.insert(chosen.segments);
+
+  const size_t bytes = size_t(ceil_div(n, kBlockN)) * ceil_div(k, kChunkK) * kTilesPerBlock * variant.tile_bytes;
+  const size_t copies = timed ? std::max<size_t>(3, kWorkingSet / bytes) : 1, inputs = size_t(rows) * k, outputs = size_t(rows) * n;
+  Buffer weights(copies * bytes), x(inputs * bytes_of(dtype)), scratch(4 * inputs), out(4 * outputs), scale(4), hash(4);
+  fill_weights<<<ceil_div(copies * bytes / 4, 256), 256, 0, stream>>>(reinterpret_cast<uint32_t*>(weights.data), copies * bytes / 4, bytes / 4);
+  fill_activations<<<ceil_div(inputs, 256), 256, 0, stream>>>(x.data, dtype, inputs);
+  const float one = 1;
+  CHECK(cudaMemcpy(scale.data, &one, 4, cudaMemcpyDefault));
+
+  int wrong = 0;
+  std::map<int, uint32_t> hashes;
+  const auto measure = [&](const Plan& plan, bool is_chosen) {
+    Params p = {x.data, weights.data, reinterpret_cast<float*>(scale.data), nullptr, out.data, 0, n, k};
+    p.out_dtype = Dtype::kF32;
+    cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream), cudaMemsetAsync(hash.data, 0, 4, stream);
+    CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
+    add_hashes<<<128, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs, reinterpret_cast<uint32_t*>(hash.data));
+    uint32_t bits;
+    CHECK(cudaMemcpy(&bits, hash.data, 4, cudaMemcpyDefault));
+    const auto [known, first] = hashes.emplace(plan.segments, bits);
+    const bool right = first ? error_of(variant, p, rows) < 1e-4 : known->second == bits;
+    wrong += !right;
+    p.out_dtype = dtype;
+    const float time = !timed ? 0 : microseconds(stream, copies, [&](int i) {
+      p.weights = weights.data + i * bytes;
+      CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
+    });
+    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k, rows,
+                plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.tiles, plan.teams, plan.groups,
+                plan.stages, shared_bytes(problem, plan), is_chosen, right, bits, time);
+  };
+  measure(chosen, true);
+  for (int segments : splits) {
+    if (segments > ceil_div(k, kChunkK)) continue;
+    for (const Plan& plan : all_plans(problem, variant, gpu, segments)) measure(plan, false);
+  }
+  std::fflush(stdout);
+  return wrong;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const bool timed = argc < 2 || std::strcmp(argv[1], "--check") != 0;
+  Gpu gpu;
+  cudaStream_t stream;
+  CHECK(current_gpu(&gpu));
+  CHECK(cudaStreamCreate(&stream));
+  std::puts("format,dtype,n,k,rows,kernel,segments,tiles,teams,groups,stages,shared,chosen,right,hash,us");
+  int wrong = 0;
+  for (std::string line; std::getline(std::cin, line);) wrong += sweep(line, gpu, stream, timed);
+  if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);
+  return wrong > 0;
+}

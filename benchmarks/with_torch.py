@@ -1,0 +1,66 @@
+"""The contenders that run in a CUDA graph through torch, Humming and cuBLAS, and the card's own limits."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from cells import Cell
+from method import WALKS, Program, copies
+
+torch.set_grad_enabled(False)
+
+
+def _capture(calls: Sequence[Callable[[], object]]) -> Program:
+    calls[0]()  # compiles, and picks an algorithm
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    # The graph holds bare addresses, so `calls` must live as long as it does.
+    return Program(lambda: (graph.replay(), calls), lambda _: torch.cuda.synchronize(), len(calls))
+
+
+def _walk(cell: Cell, layers: Sequence[Callable[[torch.Tensor], object]]) -> Program:
+    xs = torch.randn(WALKS, cell.rows, cell.k, dtype=torch.bfloat16, device="cuda")
+    return _capture([functools.partial(layer, x) for x in xs for layer in layers])
+
+
+def cublas(cell: Cell) -> Program:
+    dense = torch.randn(copies(2 * cell.n * cell.k), cell.n, cell.k, dtype=torch.bfloat16, device="cuda")
+    return _walk(cell, [functools.partial(torch.nn.functional.linear, weight=one) for one in dense])
+
+
+@functools.lru_cache(maxsize=1)
+def _humming_layers(n: int, k: int) -> list[torch.nn.Module]:
+    from humming.layer import HummingLayer
+
+    config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    layer = HummingLayer(shape_n=n, shape_k=k, weight_config=config, torch_dtype=torch.bfloat16).cuda()
+    layer.weight.random_(0, 256)
+    layer.weight_scale.view(torch.uint8).random_(0x50, 0x7E)
+    layer.weight_scale_2.fill_(1e-5)
+    layer.transform()
+    return [copy.deepcopy(layer) for _ in range(copies(n * k * 9 / 16))]
+
+
+def humming(cell: Cell) -> Program:
+    return _walk(cell, _humming_layers(cell.n, cell.k))
+
+
+@triton.jit
+def _xor_blocks(data, results, SIZE: tl.constexpr):  # noqa: ANN001, ANN202
+    first = tl.program_id(0).to(tl.int64) * SIZE
+    tl.store(results + tl.program_id(0), tl.xor_sum(tl.load(data + first + tl.arange(0, SIZE)), 0))
+
+
+def limits() -> dict[str, float]:
+    """Bytes read, and bf16 operations done, per microsecond."""
+    data = torch.empty(1 << 30, dtype=torch.int32, device="cuda").random_()
+    results = data.new_empty(len(data) // 8192)
+    read = _capture([lambda: _xor_blocks[(len(results),)](data, results, 8192, num_warps=8)] * 2)
+    square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    product = _capture([lambda: square @ square])
+    return {"bytes": data.nbytes / read.microseconds(), "flops": 2 * 8192**3 / product.microseconds()}

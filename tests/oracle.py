@@ -1,0 +1,99 @@
+"""Random weights of every format, beside float64 values that owe nothing to the code under test."""
+
+import functools
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+import jax_nvfp4
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+FINITE_E4M3 = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
+
+HALVES = {  # where a block keeps its float16 scales
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    "Q6_K": (208,),
+}
+FORMATS = ["nvfp4", "fp8", "bf16", "f16", "MXFP4", *HALVES]
+DTYPES = ["bfloat16", "float16", "float32"]
+
+
+def block_inputs(format):
+    """What K must be a multiple of."""
+    if format in ("nvfp4", "fp8", "bf16", "f16"):
+        return 16 if format == "nvfp4" else 1
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][0]
+
+
+def round_k(format, k):
+    return k + -k % block_inputs(format)
+
+
+def nvfp4_values(codes, scales):
+    """`[N, K]`, without the global scale."""
+    nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
+    return E2M1[nibbles] * np.repeat(E4M3[scales], 16, axis=1)
+
+
+def random_nvfp4(rng, n, k):
+    return rng.integers(0, 256, (n, k // 2), dtype=np.uint8), rng.choice(FINITE_E4M3, (n, k // 16))
+
+
+def random_blocks(rng, name, n, k):
+    """Random bytes, with scales of both signs over several octaves."""
+    inputs, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    blocks = rng.integers(0, 256, (n, k // inputs, size), dtype=np.uint8)
+    for offset in HALVES.get(name, ()):
+        blocks[..., offset : offset + 2] = (rng.normal(size=(n, k // inputs, 1)) / 64).astype("f2").view("u1")
+    if name == "MXFP4":
+        blocks[..., 0] = rng.integers(118, 130, blocks.shape[:2])
+    return blocks.reshape(n, -1)
+
+
+def ggml_values(blocks, name):
+    return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype(np.float64)
+
+
+@functools.lru_cache(maxsize=4)
+def random_weight(format, k, n, seed=0):
+    """A weight, and its `[K, N]` values."""
+    rng = np.random.default_rng(seed)
+    if format == "nvfp4":
+        codes, scales = random_nvfp4(rng, n, k)
+        scale = np.float32(0.0013)
+        return jax_nvfp4.from_nvfp4(codes, scales, scale), nvfp4_values(codes, scales).T * scale
+    if format == "fp8":
+        codes, scale = rng.choice(FINITE_E4M3, (n, k)), rng.uniform(0.001, 0.01, n).astype("f4")
+        return jax_nvfp4.from_fp8(codes, scale), E4M3[codes].T * scale
+    if format in ("bf16", "f16"):
+        dense = rng.normal(size=(k, n)).astype("bfloat16" if format == "bf16" else "float16")
+        return jax_nvfp4.quantize(dense, format), dense.astype(np.float64)
+    blocks = random_blocks(rng, format, n, k)
+    return jax_nvfp4.from_gguf(blocks, format), ggml_values(blocks, format).T
+
+
+def activations(shape, dtype="bfloat16", seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def ones(n, k=256, code=0x22, scale=0x38, global_scale=1.0):
+    """An NVFP4 weight with one code byte and one scale byte: by default, all ones."""
+    return jax_nvfp4.from_nvfp4(np.full((n, k // 2), code, "u1"), np.full((n, k // 16), scale, "u1"), global_scale)
+
+
+def tolerance(format, dtype):
+    """The promised relative L2 error of a float32 result."""
+    return 4e-3 if format in HALVES and dtype != "float32" else 5e-5
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return np.linalg.norm(np.asarray(got).astype(np.float64) - want) / np.linalg.norm(want)
+
+
+def bits(array):
+    array = np.asarray(array)
+    return array.view(f"u{array.itemsize}")

@@ -1,0 +1,62 @@
+"""On the GPU, a row's bits depend on nothing but the row and the weight."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from oracle import DTYPES, FORMATS, activations, bits, random_weight
+
+import jax_nvfp4
+
+pytestmark = pytest.mark.gpu
+
+COUNTS = (1, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65)
+
+
+def product(x, w):
+    return bits(jax_nvfp4.matmul(x, w, out_dtype=jnp.float32, implementation="cuda"))
+
+
+def assert_invariant(w, dtype):
+    x = activations((200, w.shape[0]), dtype)
+    x *= (2.0 ** np.random.default_rng(0).integers(-6, 6, x.shape)).astype(dtype)  # so that order matters
+    whole = product(x, w)
+    for count in COUNTS:
+        first = 2 * count + 1  # a different place in every tile
+        np.testing.assert_array_equal(product(x[first : first + count], w), whole[first : first + count])
+
+
+@pytest.mark.parametrize(("k", "n"), [(16, 1), (576, 1536), (2112, 2816), (4096, 4096), (12288, 1001), (1024, 40000)])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_row_count_and_position(k, n, dtype):
+    assert_invariant(random_weight("nvfp4", k, n)[0], dtype)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_and_dtype(format):
+    w, _ = random_weight(format, oracle.round_k(format, 2100), 1100)
+    for dtype in DTYPES:
+        assert_invariant(w, dtype)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "Q5_0", "f16"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_neighbours_that_are_not_finite(format, dtype):
+    k = oracle.round_k(format, 601)
+    w, _ = random_weight(format, k, 300)
+    real = activations((5, k), dtype)
+    alone = product(real, w)
+    for count in (8, 16, 40, 70):
+        for poison in (np.nan, np.inf):
+            x = np.full((count, k), poison, dtype)
+            places = np.random.default_rng(count).permutation(count)[:5]
+            x[places] = real
+            np.testing.assert_array_equal(product(x, w)[places], alone)
+
+
+def test_vmap_keeps_the_bits():
+    w, _ = random_weight("nvfp4", 576, 1536)
+    x = activations((7, 3, 576))
+    mapped = jax.vmap(lambda x: jax_nvfp4.matmul(x, w, out_dtype=jnp.float32), 1, 1)(x)
+    np.testing.assert_array_equal(bits(mapped)[4, 2], product(x[4, 2], w))
