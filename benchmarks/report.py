@@ -59,7 +59,13 @@ def _nvfp4(rows: list[Row], h200: bool) -> Iterator[str]:
             mean = statistics.geometric_mean(ratios)
             lines.append([count, _mark(mean, mean >= target), str(target), _mark(min(ratios), min(ratios) >= 0.95)])
         yield _table(["Rows", "Humming's time over ours, geometric mean", "Target", "Worst shape (target 0.95)"], lines)
-    columns = {"floor": "Floor", "ours": "Ours", "humming": "Humming", "cublas": "cuBLAS bf16", "jax": "Plain JAX"}
+    columns = {
+        "floor": "Floor",
+        "ours": "Ours",
+        "humming": "Humming",
+        "cublas": "cuBLAS bf16",
+        "jax": "Plain JAX",
+    }
     yield _table(
         ["N x K", "Rows", *columns.values()],
         [[_shape(row), row["rows"], *(row.get(key, "") for key in columns)] for row in rows],
@@ -79,7 +85,13 @@ def _gguf(rows: list[Row], h200: bool) -> Iterator[str]:
         ratios += [(wide / nvfp4[first["n"], first["k"]], 1.4)] if first["format"] == "Q4_K" else []
         marks = [_mark(ratio, ratio <= target) for ratio, target in ratios]
         lines.append([first["format"], _shape(first), *marks[:3], wide, "".join(marks[3:])])
-    header = ["8 rows over 1 (target 1.1)", "Float32 over bf16, 1 row (1.5)", "8 rows (1.5)", "64 rows", "Over NVFP4 (1.4)"]
+    header = [
+        "8 rows over 1 (target 1.1)",
+        "Float32 over bf16, 1 row (1.5)",
+        "8 rows (1.5)",
+        "64 rows",
+        "Over NVFP4 (1.4)",
+    ]
     yield _table(["Format", "N x K", *header], lines)
 
 
@@ -127,7 +139,12 @@ def chart(results: dict[str, Any], path: Path) -> None:
     rows = [row for row in results["cells"] if row["suite"] == "nvfp4"]
     if not rows:
         return
-    series = {"ours": ("jax_nvfp4", "#1f6fd0"), "humming": ("Humming", "#e08a1e"), "cublas": ("cuBLAS bf16", "#777777"), "jax": ("plain JAX", "#c4c4c4")}
+    series = {
+        "ours": ("jax_nvfp4", "#1f6fd0"),
+        "humming": ("Humming", "#e08a1e"),
+        "cublas": ("cuBLAS bf16", "#777777"),
+        "jax": ("plain JAX", "#c4c4c4"),
+    }
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     for axes, count in zip(figure.subplots(1, 3, sharey=True), (1, 16, 64), strict=True):
         cells = [row for row in rows if row["rows"] == count]

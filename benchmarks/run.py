@@ -43,7 +43,9 @@ def measure(chosen: list[Cell], peers: list[str]) -> dict[str, Any]:
         size = with_jax.file_bytes(cell.format, cell.n, cell.k)
         times = {"floor": max(size / limits["bytes"], 2 * cell.rows * cell.n * cell.k / limits["flops"])}
         for name in contenders(cell):
-            program = compiled.pop((cell, name)).result()() if (cell, name) in compiled else getattr(with_torch, name)(cell)
+            program = (
+                compiled.pop((cell, name)).result()() if (cell, name) in compiled else getattr(with_torch, name)(cell)
+            )
             times[name] = program.microseconds()
             del program
         if times["ours"] < times["floor"]:

@@ -1,7 +1,7 @@
 // Times every launch plan for some problems, to show how far `choose_plan` is from the best one.
 //
-// Reads lines of "format dtype n k rows [segments]" and writes CSV. Plans with the same segments must agree bit
-// for bit, and the first of them must agree with the host's decoder. With --check it times nothing and
+// Reads lines of "format dtype n k rows [segments]" and writes CSV. Plans with the same segments must agree
+// bit for bit, and the first of them must agree with the host's decoder. With --check it times nothing and
 // allocates nothing spare, which suits compute-sanitizer.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -19,8 +19,9 @@
 
 using namespace jax_nvfp4;
 
-#define CHECK(call) \
-  if (const cudaError_t error = (call); error != cudaSuccess) std::fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), std::exit(1)
+#define CHECK(call)                                           \
+  if (const cudaError_t error = (call); error != cudaSuccess) \
+  std::fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), std::exit(1)
 
 namespace {
 
@@ -50,7 +51,8 @@ __global__ void fill_activations(void* x, Dtype dtype, size_t count) {
 
 __global__ void add_hashes(const uint32_t* words, size_t count, uint32_t* hash) {
   uint32_t sum = 0;
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) sum += mix(words[i] + mix(i));
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+    sum += mix(words[i] + mix(i));
   atomicAdd(hash, sum);
 }
 
@@ -71,14 +73,19 @@ std::vector<Plan> all_plans(const Problem& problem, const Variant& variant, cons
   for (int tiles : {1, 2}) {
     for (int teams : {1, 2, 3, 4, 8}) {
       const int groups = ceil_div(problem.n, kTileN * tiles * teams);
-      if (teams * segments > kMaxWarps || (teams * segments < 3 && groups > 4 * gpu.sms) || (gpu.wgmma && width > 16)) continue;
-      for (int stages : {2, 3, 4}) consider({Kernel::kWarp, segments, std::min(width, 16), tiles, teams, groups, stages});
+      if (teams * segments > kMaxWarps || (teams * segments < 3 && groups > 4 * gpu.sms) ||
+          (gpu.wgmma && width > 16))
+        continue;
+      for (int stages : {2, 3, 4})
+        consider({Kernel::kWarp, segments, std::min(width, 16), tiles, teams, groups, stages});
     }
     for (int teams = 1; gpu.wgmma && teams <= max_warpgroups(tiles); ++teams) {
       const int fewest = ceil_div(blocks, teams * tiles), wave = gpu.sms / segments;
       for (int groups : std::set{fewest, std::min(blocks, ceil_div(fewest, wave) * wave)}) {
         if (ceil_div(ceil_div(blocks, groups), tiles) < teams) continue;
-        const auto cap = [&](int stages) { return std::min(stages, std::max(2, ceil_div(chunks, segments))); };
+        const auto cap = [&](int stages) {
+          return std::min(stages, std::max(2, ceil_div(chunks, segments)));
+        };
         for (int stages : std::set{cap(2), cap(3), cap(4), cap(6), cap(10)}) {
           consider({Kernel::kWarpgroup, segments, width, tiles, teams, groups, stages});
         }
@@ -103,7 +110,8 @@ double error_of(const Variant& variant, const Params& p, int rows) {
       if (k < p.k) sums[i / kChunkK] += double{values[i]} * activation(size_t(rows - 1) * p.k + k);
     }
   }
-  CHECK(cudaMemcpy(got.data(), static_cast<float*>(p.out) + size_t(rows) * p.n - outputs, 4 * outputs, cudaMemcpyDefault));
+  CHECK(cudaMemcpy(got.data(), static_cast<float*>(p.out) + size_t(rows) * p.n - outputs, 4 * outputs,
+                   cudaMemcpyDefault));
   double error = 0, norm = 0;
   for (int i = 0; i < outputs; ++i) error += std::pow(got[i] - sums[i], 2), norm += sums[i] * sums[i];
   return std::sqrt(error / norm);
@@ -138,7 +146,8 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
   int n = 0, k = 0, rows = 0;
   std::istringstream fields(line);
   fields >> name >> type >> n >> k >> rows;
-  if (!find_format(name) || n < 1 || k < 8 || k % 8 || rows < 1) return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
+  if (!find_format(name) || n < 1 || k < 8 || k % 8 || rows < 1)
+    return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
   std::set<int> splits;
   for (int segments; fields >> segments;) splits.insert(segments);
   const Dtype dtype = type == "f32" ? Dtype::kF32 : type == "f16" ? Dtype::kF16 : Dtype::kBf16;
@@ -147,10 +156,14 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
   const Plan chosen = choose_plan(problem, gpu);
   splits.insert(chosen.segments);
 
-  const size_t bytes = size_t(ceil_div(n, kBlockN)) * ceil_div(k, kChunkK) * kTilesPerBlock * variant.tile_bytes;
-  const size_t copies = timed ? std::max<size_t>(3, kWorkingSet / bytes) : 1, inputs = size_t(rows) * k, outputs = size_t(rows) * n;
-  Buffer weights(copies * bytes), x(inputs * bytes_of(dtype)), scratch(4 * inputs), out(4 * outputs), scale(4), hash(4);
-  fill_weights<<<ceil_div(copies * bytes / 4, 256), 256, 0, stream>>>(reinterpret_cast<uint32_t*>(weights.data), copies * bytes / 4, bytes / 4);
+  const size_t bytes =
+      size_t(ceil_div(n, kBlockN)) * ceil_div(k, kChunkK) * kTilesPerBlock * variant.tile_bytes;
+  const size_t copies = timed ? std::max<size_t>(3, kWorkingSet / bytes) : 1, inputs = size_t(rows) * k,
+               outputs = size_t(rows) * n;
+  Buffer weights(copies * bytes), x(inputs * bytes_of(dtype)), scratch(4 * inputs), out(4 * outputs),
+      scale(4), hash(4);
+  fill_weights<<<ceil_div(copies * bytes / 4, 256), 256, 0, stream>>>(
+      reinterpret_cast<uint32_t*>(weights.data), copies * bytes / 4, bytes / 4);
   fill_activations<<<ceil_div(inputs, 256), 256, 0, stream>>>(x.data, dtype, inputs);
   const float one = 1;
   CHECK(cudaMemcpy(scale.data, &one, 4, cudaMemcpyDefault));
@@ -162,7 +175,8 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
     p.out_dtype = Dtype::kF32;
     cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream), cudaMemsetAsync(hash.data, 0, 4, stream);
     CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
-    add_hashes<<<128, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs, reinterpret_cast<uint32_t*>(hash.data));
+    add_hashes<<<128, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs,
+                                        reinterpret_cast<uint32_t*>(hash.data));
     uint32_t bits;
     CHECK(cudaMemcpy(&bits, hash.data, 4, cudaMemcpyDefault));
     const auto [known, first] = hashes.emplace(plan.segments, bits);
@@ -173,9 +187,10 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
       p.weights = weights.data + i * bytes;
       CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
     });
-    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k, rows,
-                plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.tiles, plan.teams, plan.groups,
-                plan.stages, shared_bytes(problem, plan), is_chosen, right, bits, time);
+    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k,
+                rows, plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.tiles,
+                plan.teams, plan.groups, plan.stages, shared_bytes(problem, plan), is_chosen, right, bits,
+                time);
   };
   measure(chosen, true);
   for (int segments : splits) {

@@ -8,9 +8,9 @@ constexpr int kBlockN = 64;   // outputs of a block: four adjacent tiles, one wa
 constexpr int kChunkK = 128;  // inputs of both
 constexpr int kSteps = kChunkK / 16;
 constexpr int kTilesPerBlock = kBlockN / kTileN;
-constexpr int kChunkRowBytes = 2 * kChunkK;  // one row of activations for one chunk
+constexpr int kChunkRowBytes = 2 * kChunkK;           // one row of activations for one chunk
 constexpr int kPaddedRowBytes = kChunkRowBytes + 16;  // the same, where `ldmatrix` reads it
-constexpr int kFragmentBytes = 32 * 16;      // a warp's sums for 16 outputs and 8 rows
+constexpr int kFragmentBytes = 32 * 16;               // a warp's sums for 16 outputs and 8 rows
 
 template <class Int>
 constexpr Int ceil_div(Int a, int b) {

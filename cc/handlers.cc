@@ -1,4 +1,5 @@
-// From FFI buffers to checked parameters. Python owns the shape contract; this checks what memory safety needs.
+// From FFI buffers to checked parameters. Python owns the shape contract; this checks what memory safety
+// needs.
 #include "handlers.h"
 
 #include <optional>
@@ -24,9 +25,13 @@ std::optional<Dtype> dtype_of(const ffi::AnyBuffer& buffer) {
   }
 }
 
-bool aligned(const void* pointer, uintptr_t bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+bool aligned(const void* pointer, uintptr_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
 
-ffi::Error invalid(const std::string& what) { return ffi::Error::InvalidArgument("jax_nvfp4 matmul: " + what); }
+ffi::Error invalid(const std::string& what) {
+  return ffi::Error::InvalidArgument("jax_nvfp4 matmul: " + what);
+}
 
 ffi::Error handle_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::BufferR3<ffi::U32> packed,
                          ffi::Buffer<ffi::F32> scale, ffi::RemainingArgs optional_bias,
@@ -44,11 +49,13 @@ ffi::Error handle_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::BufferR3<ff
   if (n > kLargestSide || k > kLargestSide || n * k > kLargestWeight) {
     return invalid("the weight is too large: N and K may be up to 2^29, and their product up to 2^38");
   }
-  if (packed.size_bytes() != size_t(ceil_div(n, kBlockN) * ceil_div(k, kChunkK)) * kTilesPerBlock * variant.tile_bytes ||
+  if (packed.size_bytes() !=
+          size_t(ceil_div(n, kBlockN) * ceil_div(k, kChunkK)) * kTilesPerBlock * variant.tile_bytes ||
       (scale.element_count() != 1 && scale.element_count() != size_t(n))) {
     return invalid("the weight's leaves do not fit its shape");
   }
-  if (variant.activation_terms > 1 && scratch->element_count() != variant.activation_terms * x.element_count()) {
+  if (variant.activation_terms > 1 &&
+      scratch->element_count() != variant.activation_terms * x.element_count()) {
     return invalid("the scratch does not fit x");
   }
 
@@ -75,7 +82,8 @@ ffi::Error handle_matmul(cudaStream_t stream, ffi::AnyBuffer x, ffi::BufferR3<ff
   }
 
   const cudaError_t error = matmul(*format, *x_dtype, rows, p, scratch->untyped_data(), stream);
-  return error == cudaSuccess ? ffi::Error::Success() : ffi::Error::Internal("jax_nvfp4 matmul: " + explain(error));
+  return error == cudaSuccess ? ffi::Error::Success()
+                              : ffi::Error::Internal("jax_nvfp4 matmul: " + explain(error));
 }
 
 }  // namespace

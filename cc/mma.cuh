@@ -12,18 +12,18 @@ namespace jax_nvfp4::ptx {
 
 #define SUMS(i) "+f"(d[i].x), "+f"(d[i].y), "+f"(d[i].z), "+f"(d[i].w)
 #define WEIGHTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-#define FOR_TYPE(before, after, ...)                      \
-  if constexpr (std::is_same_v<Type, __half>) {           \
+#define FOR_TYPE(before, after, ...)                       \
+  if constexpr (std::is_same_v<Type, __half>) {            \
     asm volatile(before ".f16.f16" after : __VA_ARGS__);   \
-  } else {                                                \
+  } else {                                                 \
     asm volatile(before ".bf16.bf16" after : __VA_ARGS__); \
   }
 
 template <class Type>
 __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   float4* d = &sums;
-  FOR_TYPE("mma.sync.aligned.m16n8k16.row.col.f32", ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};",
-           SUMS(0) : WEIGHTS, "r"(b0), "r"(b1))
+  FOR_TYPE("mma.sync.aligned.m16n8k16.row.col.f32",
+           ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};", SUMS(0) : WEIGHTS, "r"(b0), "r"(b1))
 }
 
 // sm_90a only. Four warps multiply 64 outputs by 8 * Count rows, which `b` describes.
@@ -69,7 +69,9 @@ __device__ __forceinline__ void pin(uint32_t (&a)[4]) {
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int Pending>
 __device__ __forceinline__ void wgmma_wait() {

@@ -1,4 +1,5 @@
-// The Python module: the handlers' capsules, what was built, and the host's view of the kernels for the tests.
+// The Python module: the handlers' capsules, what was built, and the host's view of the kernels for the
+// tests.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string_view.h>
@@ -28,7 +29,8 @@ const Variant& variant_named(std::string_view format_name, std::string_view dtyp
 
 nb::dict describe_gpu() {
   Gpu gpu;
-  if (const cudaError_t error = current_gpu(&gpu); error != cudaSuccess) throw std::runtime_error(explain(error));
+  if (const cudaError_t error = current_gpu(&gpu); error != cudaSuccess)
+    throw std::runtime_error(explain(error));
   nb::dict result;
   result["sms"] = gpu.sms;
   result["shared_bytes"] = gpu.shared_bytes;
@@ -38,7 +40,8 @@ nb::dict describe_gpu() {
 
 nb::dict describe_plan(std::string_view format, std::string_view dtype, int rows, int n, int k, int sms,
                        int shared_limit, bool wgmma) {
-  if (rows < 1 || n < 1 || k < 1 || sms < 1) throw std::invalid_argument("rows, n, k and sms must be positive");
+  if (rows < 1 || n < 1 || k < 1 || sms < 1)
+    throw std::invalid_argument("rows, n, k and sms must be positive");
   const Variant& variant = variant_named(format, dtype);
   const Problem problem = problem_of(variant, rows, n, k);
   const Plan plan = choose_plan(problem, {sms, shared_limit, wgmma, wgmma});
@@ -83,7 +86,8 @@ NB_MODULE(_native, m) {
     return variant_named(format, dtype).activation_terms;
   });
   m.def("gpu", describe_gpu);
-  m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "sms"_a, "shared_bytes"_a, "wgmma"_a);
+  m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "sms"_a, "shared_bytes"_a,
+        "wgmma"_a);
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());
 }
 

@@ -14,9 +14,7 @@ EXTENSION = [
     "jaxlib==0.11.1; python_version == '3.15'",
     "jaxlib; python_version > '3.15'",
 ]
-COMPILER = [
-    f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")
-]
+COMPILER = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "cuda-runtime", "cuda-cccl", "nvvm")]
 
 build_editable = build.build_editable
 build_sdist = build.build_sdist

@@ -130,9 +130,7 @@ def step(model: Model, cache: list[KV], tokens: jax.Array, start: int) -> tuple[
     return _linear(_rms_norm(x, model.norm, config.eps), model.head), updated
 
 
-def generate(
-    model: Model, prompt: Sequence[int], max_new_tokens: int, stop: Collection[int] = ()
-) -> Iterator[int]:
+def generate(model: Model, prompt: Sequence[int], max_new_tokens: int, stop: Collection[int] = ()) -> Iterator[int]:
     """Yields the most likely next token, again and again, until one is in `stop`."""
     if not prompt:
         raise ValueError("generate: the prompt is empty; it needs at least one token")

@@ -36,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     print(f"> {args.question}", flush=True)
     stream = DecodeStream(skip_special_tokens=True)
-    for token in decoder.generate(model, prompt, args.max_new_tokens, {tokenizer.token_to_id(END_OF_TURN)}):
+    for token in decoder.generate(model, prompt, args.max_new_tokens, tokenizer.encode(END_OF_TURN).ids):
         print(stream.step(tokenizer, token) or "", end="", flush=True)
     print()
 

@@ -37,7 +37,10 @@ def _info() -> Iterator[tuple[str, str]]:
         yield "build", f"no kernels: {error.__cause__ or error}"
     else:
         cuda = f"{native.CUDA_VERSION // 1000}.{native.CUDA_VERSION % 1000 // 10}"
-        yield "build", f"kernels for {native.ARCHITECTURES}, CUDA {cuda}, jaxlib {native.JAXLIB_VERSION} or newer"
+        yield (
+            "build",
+            f"kernels for {native.ARCHITECTURES}, CUDA {cuda}, jaxlib {native.JAXLIB_VERSION} or newer",
+        )
 
     if uses_kernels:
         yield "path", "cuda: " + ("tuned for sm_90a" if native.gpu()["wgmma"] else "portable mma.sync")

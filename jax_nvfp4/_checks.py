@@ -26,9 +26,7 @@ def array(value: Any) -> Array:
 def canonical(value: Any) -> Array:
     """`array(value)` in the dtype that JAX would give it: float64 narrows unless x64 is on."""
     data = array(value)
-    return (
-        data if isinstance(data, jax.Array) else np.asarray(data, jax.dtypes.canonicalize_dtype(data.dtype))
-    )
+    return data if isinstance(data, jax.Array) else np.asarray(data, jax.dtypes.canonicalize_dtype(data.dtype))
 
 
 def dtype(what: str, actual: Any, allowed: Sequence[Any]) -> np.dtype:

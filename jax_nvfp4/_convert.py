@@ -40,7 +40,7 @@ def _unswizzle(scales: checks.Array, n: int, groups: int) -> checks.Array:
 
 @jax.jit
 def pack_nvfp4(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    nibbles = (codes[..., None] >> np.uint8([0, 4]) & 15).reshape(len(codes), -1)
+    nibbles = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(len(codes), -1)
     return fp4.NVFP4.pack(*fp4.nvfp4_fields(nibbles, scales))
 
 
@@ -64,9 +64,7 @@ def from_nvfp4(
     codes = checks.matrix("from_nvfp4: codes", codes, [jnp.uint8], "[N, K/2]")
     n, k = codes.shape[0], 2 * codes.shape[1]
     if k % 16:
-        raise ValueError(
-            f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16"
-        )
+        raise ValueError(f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16")
     scales = checks.array(scales)
     checks.dtype("from_nvfp4: scales", scales.dtype, _E4M3_OR_BYTES)
     scales = _unswizzle(_bytes(scales), n, k // 16) if swizzled else _bytes(scales)
@@ -93,15 +91,13 @@ def to_nvfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The inverse of `from_nvfp4`: uint8 codes `[N, K/2]`, E4M3 scales `[N, K/16]` and the global scale."""
     k, n = matrix_shape("to_nvfp4", w)
     if w.format != "nvfp4":
-        raise ValueError(
-            f"to_nvfp4: w has format {w.format!r}, not 'nvfp4'; quantize(dequantize(w)) converts it"
-        )
+        raise ValueError(f"to_nvfp4: w has format {w.format!r}, not 'nvfp4'; quantize(dequantize(w)) converts it")
     if w._pre_quant_scale is not None:
         raise ValueError(
-            "to_nvfp4: w has a pre_quant_scale, which codes and scales cannot hold; "
-            "quantize(dequantize(w)) folds it in"
+            "to_nvfp4: w has a pre_quant_scale, which codes and scales cannot hold; quantize(dequantize(w)) folds it in"
         )
-    return (*_unpack_nvfp4(w._packed, k, n), w._scale)
+    codes, scales = _unpack_nvfp4(w._packed, k, n)
+    return codes, scales, w._scale
 
 
 @functools.partial(jax.jit, static_argnums=0)

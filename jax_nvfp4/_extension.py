@@ -37,13 +37,9 @@ def load() -> ModuleType:
     try:
         native = importlib.import_module("jax_nvfp4._native")
     except ImportError as error:
-        raise RuntimeError(
-            f"jax_nvfp4's CUDA extension is missing or does not load ({error}). {_REINSTALL}"
-        ) from error
+        raise RuntimeError(f"jax_nvfp4's CUDA extension is missing or does not load ({error}). {_REINSTALL}") from error
     if native.INTERFACE != _INTERFACE:
-        raise RuntimeError(
-            f"jax_nvfp4's CUDA extension was built from another version's source. {_REINSTALL}"
-        )
+        raise RuntimeError(f"jax_nvfp4's CUDA extension was built from another version's source. {_REINSTALL}")
     if _release(native.JAXLIB_VERSION) > _release(jaxlib.__version__):
         raise RuntimeError(
             f"jax_nvfp4's CUDA extension was built for jaxlib {native.JAXLIB_VERSION} or newer, but "

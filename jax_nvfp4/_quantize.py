@@ -33,9 +33,7 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     formats = ["nvfp4", *_SIXTEEN_BIT]
     for name, value, options in (("format", format, formats), ("method", method, METHODS)):
         if value not in options:
-            raise ValueError(
-                f"quantize: {name} is {value!r}; it must be {checks.one_of([*map(repr, options)])}"
-            )
+            raise ValueError(f"quantize: {name} is {value!r}; it must be {checks.one_of([*map(repr, options)])}")
     dense = checks.matrix("quantize: dense", checks.canonical(dense), checks.FLOATS, "[K, N]")
     k, n = dense.shape
     if format == "nvfp4" and k % 16:
@@ -47,7 +45,5 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     if format == "nvfp4":
         return wrap(format, (k, n), *_quantize_nvfp4(dense, method))
     rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
-    checks.values(
-        "quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format"
-    )
+    checks.values("quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format")
     return from_dense(rounded.T)

@@ -93,9 +93,7 @@ def _step(scales: jax.Array, global_scale: Number) -> Number:
     return decode(multiply(global_scale, decode(scales, _E4M3)))
 
 
-def _search_scales(
-    bits: jax.Array, dtype: np.dtype, absmax_scales: jax.Array, global_scale: Number
-) -> jax.Array:
+def _search_scales(bits: jax.Array, dtype: np.dtype, absmax_scales: jax.Array, global_scale: Number) -> jax.Array:
     # Each block is measured in a unit that makes its "absmax" step 2**9 to 2**10. Its weights are then below
     # 9 * 2**10 whatever their size, and no error exceeds its weight, so 16 squared errors fit an int32.
     unit = _step(absmax_scales, global_scale).exponent + 14

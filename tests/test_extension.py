@@ -31,7 +31,10 @@ def lower_for_cuda():
     [
         (None, "extension is missing"),
         (types.SimpleNamespace(INTERFACE=0), "another version's source"),
-        (types.SimpleNamespace(INTERFACE=_extension._INTERFACE, JAXLIB_VERSION="9.0.0"), "built for jaxlib 9.0.0"),
+        (
+            types.SimpleNamespace(INTERFACE=_extension._INTERFACE, JAXLIB_VERSION="9.0.0"),
+            "built for jaxlib 9.0.0",
+        ),
     ],
 )
 def test_a_missing_or_mismatched_extension_is_an_error_on_cuda(monkeypatch, native, message):

@@ -24,9 +24,7 @@ def damaged(content, header_bytes, rng):
         case 1:
             content[at] ^= 1 << rng.randrange(8)
         case 2:
-            content[at : at + 8] = rng.choice([0, 2**20, 2**31, 2**40, 2**63, 2**64 - 1]).to_bytes(
-                8, "little"
-            )
+            content[at : at + 8] = rng.choice([0, 2**20, 2**31, 2**40, 2**63, 2**64 - 1]).to_bytes(8, "little")
         case 3:
             del content[at : at + rng.randrange(1, 9)]
         case 4:  # leaves JSON valid, with other numbers in it
@@ -41,9 +39,7 @@ def damaged(content, header_bytes, rng):
     return content
 
 
-@pytest.mark.parametrize(
-    "name", ["modelopt_layers.safetensors", "ct_layers.safetensors", "blocks.gguf", *PARTS]
-)
+@pytest.mark.parametrize("name", ["modelopt_layers.safetensors", "ct_layers.safetensors", "blocks.gguf", *PARTS])
 def test_damage_ends_in_a_result_or_a_named_error(tmp_path, name):
     for each in {name, *PARTS}:
         shutil.copy(DATA / each, tmp_path)

@@ -73,9 +73,7 @@ def test_hugging_face_cache_links_are_followed(sharded, tmp_path):
     assert_loads(snapshot)
 
 
-@pytest.mark.parametrize(
-    "target", ["../outside", "a/../../outside", "..\\outside", "{}/outside", "C:x", "", 7]
-)
+@pytest.mark.parametrize("target", ["../outside", "a/../../outside", "..\\outside", "{}/outside", "C:x", "", 7])
 def test_an_index_cannot_point_outside_its_folder(sharded, tmp_path, target):
     (sharded / SECOND).rename(tmp_path / "outside")
     place(sharded, "L.weight_scale_2", target.format(tmp_path) if isinstance(target, str) else target)

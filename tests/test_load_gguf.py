@@ -104,9 +104,7 @@ def test_bad_scale_tensor(load, scales, cause):
         load({"L.weight": nvfp4_ones(4)} | scales)
 
 
-@pytest.mark.parametrize(
-    "experts", [nvfp4_ones(3, 4), np.ones((3, 4, 256), np.float16)], ids=["nvfp4", "f16"]
-)
+@pytest.mark.parametrize("experts", [nvfp4_ones(3, 4), np.ones((3, 4, 256), np.float16)], ids=["nvfp4", "f16"])
 def test_experts_load_as_a_stack_with_a_scale_each(load, experts):
     (stack,) = load({"ffn_up_exps.weight": experts, "ffn_up_exps.scale": floats(1, 2, 0.5)}).values()
     assert isinstance(stack, QuantizedWeight)

@@ -51,9 +51,7 @@ def logits(weights, tokens):
     def rope(x):
         angles = np.arange(t)[:, None, None] * THETA ** -(np.arange(0, HEAD_DIM, 2) / HEAD_DIM)
         a, b = np.split(x, 2, -1)
-        return np.concatenate(
-            [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1
-        )
+        return np.concatenate([a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1)
 
     def attention(x, at):
         q, k, v = ((x @ get(f"{at}.{name}_proj")).reshape(t, -1, HEAD_DIM) for name in "qkv")
@@ -99,9 +97,7 @@ def test_logits_match_at_every_position(name):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_each_tensor_is_inside_a_weight_or_comes_back_unchanged(name):
     inside = ("weight_scale", "weight_scale_2", "weight_global_scale", "pre_quant_scale")
-    stored = {
-        key.removesuffix("_packed"): v for key, v in read(DATA / name).items() if not key.endswith(inside)
-    }
+    stored = {key.removesuffix("_packed"): v for key, v in read(DATA / name).items() if not key.endswith(inside)}
     weights = load(name)
     assert weights.keys() == stored.keys()
     for key, value in stored.items():

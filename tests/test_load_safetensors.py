@@ -141,9 +141,7 @@ def test_nan_scale_names_the_tensor_and_place(load, producer, byte):
 
 
 @pytest.mark.parametrize("value", [0, np.inf, np.nan])
-@pytest.mark.parametrize(
-    ("producer", "name"), [("modelopt", "L.weight_scale_2"), ("ct", "L.weight_global_scale")]
-)
+@pytest.mark.parametrize(("producer", "name"), [("modelopt", "L.weight_scale_2"), ("ct", "L.weight_global_scale")])
 def test_bad_global_scale(load, producer, name, value):
     with refused(name, f"is {float(value)}", "finite and not zero"):
         load(ones(producer=producer) | {name: np.array([value], np.float32)})

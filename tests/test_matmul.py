@@ -33,7 +33,15 @@ def test_every_format_matches_float64(matmul, format):
 
 @pytest.mark.parametrize(
     ("k", "n", "rows"),
-    [(16, 1, 1), (576, 37, 3), (2112, 200, 9), (48, 4304, 17), (208, 66, 33), (144, 129, 130), (32, 248070, 2)],
+    [
+        (16, 1, 1),
+        (576, 37, 3),
+        (2112, 200, 9),
+        (48, 4304, 17),
+        (208, 66, 33),
+        (144, 129, 130),
+        (32, 248070, 2),
+    ],
 )
 def test_any_shape(matmul, k, n, rows):
     w, dense = random_weight("nvfp4", k, n)
@@ -54,7 +62,12 @@ def test_random_problems(seed):
         dtype = DTYPES[rng.integers(3)]
         x = activations((rows, k), dtype)
         got = jax_nvfp4.matmul(x, w, out_dtype=jnp.float32)
-        assert relative_error(got, x.astype("f8") @ dense) <= oracle.tolerance(format, dtype), (k, n, rows, dtype)
+        assert relative_error(got, x.astype("f8") @ dense) <= oracle.tolerance(format, dtype), (
+            k,
+            n,
+            rows,
+            dtype,
+        )
 
 
 @pytest.mark.parametrize("k", [28672, 300_000])
@@ -130,7 +143,12 @@ def test_pre_quant_scale_multiplies_the_activations_without_rounding_them(matmul
 def test_huge_and_tiny_activations(matmul, format):
     k = oracle.round_k(format, 1201)
     w, dense = random_weight(format, k, 133)
-    for dtype, size in [("bfloat16", 2.0**62), ("float32", 2.0**62), ("float32", 2.0**-62), ("float16", 2.0**13)]:
+    for dtype, size in [
+        ("bfloat16", 2.0**62),
+        ("float32", 2.0**62),
+        ("float32", 2.0**-62),
+        ("float16", 2.0**13),
+    ]:
         x = (activations((5, k), "f8") * size).astype(dtype)
         assert relative_error(matmul(x, w), x.astype("f8") @ dense) <= oracle.tolerance(format, dtype)
 
@@ -140,7 +158,10 @@ def test_nothing_overflows_unless_the_result_does(matmul):
     got = matmul(np.full(4096, 2.0**64, "bfloat16"), largest, out_dtype=jnp.float16)
     np.testing.assert_array_equal(got, 4096 * 2688 * 2.0**-16)
     blocks = np.tile(np.array([127 + 32] + [0x22] * 16, "u1"), (3, 8))  # MXFP4 weights of 2^32
-    for w in (jax_nvfp4.from_gguf(blocks, "MXFP4"), jax_nvfp4.quantize(np.full((256, 3), 2.0**32, "f4"), "bf16")):
+    for w in (
+        jax_nvfp4.from_gguf(blocks, "MXFP4"),
+        jax_nvfp4.quantize(np.full((256, 3), 2.0**32, "f4"), "bf16"),
+    ):
         np.testing.assert_array_equal(matmul(np.full(256, 2.0**64, "bfloat16"), w), 2.0**104)
         np.testing.assert_array_equal(matmul(np.full(256, 2.0**15, "float16"), w), 2.0**55)
 

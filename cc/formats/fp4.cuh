@@ -17,7 +17,10 @@ JAX_NVFP4_INLINE uint32_t e2m1_pair(uint32_t word, int i) {
   if constexpr (std::is_same_v<Type, bf16>) {
     return placed & both(0x81C0);
   } else {
-    const uint32_t higher = i == 0 ? word << 3 : i == 1 ? word : i == 2 ? rotate_right(word, 3) : spare * 0x4440;
+    const uint32_t higher = i == 0   ? word << 3
+                            : i == 1 ? word
+                            : i == 2 ? rotate_right(word, 3)
+                                     : spare * 0x4440;
     return (placed & both(0x8000)) | (higher & both(0x0E00));
   }
 }
@@ -40,7 +43,8 @@ struct Nvfp4 {
       scales = mul<T>(scales << 3, power_of_two<T>(15));
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[0][i] = mul<T>(e2m1_pair<T>(tile.codes[step], i), broadcast<T>(scales, i % 2));
+    for (int i = 0; i < 4; ++i)
+      a[0][i] = mul<T>(e2m1_pair<T>(tile.codes[step], i), broadcast<T>(scales, i % 2));
   }
 };
 

@@ -1,4 +1,5 @@
-// GGUF's integer formats: a weight is code * step + offset. `jax_nvfp4/_formats/integers.py` lists the side data.
+// GGUF's integer formats: a weight is code * step + offset. `jax_nvfp4/_formats/integers.py` lists the side
+// data.
 //
 // A bfloat16 whose high byte is zero is its low byte times 2^-133, so a code is converted by masking it. One
 // exact multiply-add then centres it on zero, without which rounding the step would cost twice the error.
@@ -17,7 +18,8 @@ JAX_NVFP4_INLINE uint32_t centred_field(const uint32_t* words, int index) {
   uint32_t field;
   if (start + Bits > 16) {
     const int here = 16 - start;
-    field = (words[word] >> start & both(kMask >> (Bits - here))) | (words[word + 1] << here & both(kMask >> here << here));
+    field = (words[word] >> start & both(kMask >> (Bits - here))) |
+            (words[word + 1] << here & both(kMask >> here << here));
   } else {
     if (start % 8 + Bits <= 8) at = start % 8;  // saves a shift, or shares it with a neighbour
     field = words[word] >> (start - at) & both(kMask << at);
@@ -30,7 +32,9 @@ JAX_NVFP4_INLINE uint32_t centred_field(const uint32_t* words, int index) {
 template <int Bits>
 struct Linear {
   static constexpr int kBits = Bits;
-  static JAX_NVFP4_INLINE uint32_t pair(const uint32_t* words, int index) { return centred_field<Bits>(words, index); }
+  static JAX_NVFP4_INLINE uint32_t pair(const uint32_t* words, int index) {
+    return centred_field<Bits>(words, index);
+  }
 };
 
 // IQ4's sixteen levels, looked up four at a time as bytes, biased by 128.
@@ -53,13 +57,16 @@ struct Nonlinear {
 
 // Byte `index` of one half's stream, less `bias`, by way of the float 2^23 + byte.
 JAX_NVFP4_INLINE float side_byte(const uint32_t* side, int index, int half, int bias = 0) {
-  return bit_cast<float>(permute(side[index / 2], 0x4B000000, 0x7440 + 2 * half + index % 2)) - (0x1p23f + bias);
+  return bit_cast<float>(permute(side[index / 2], 0x4B000000, 0x7440 + 2 * half + index % 2)) -
+         (0x1p23f + bias);
 }
 
 struct Steps {
   static constexpr int kWords = 4;
   static constexpr bool kOffsets = false;
-  static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) { return to_float<f16>(side[at / 2], half); }
+  static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
+    return to_float<f16>(side[at / 2], half);
+  }
 };
 
 struct StepsOffsets : Steps {
@@ -112,7 +119,8 @@ struct Integers {
       constexpr float kCentre = 1 << (Codes::kBits - 1);
       offsets = split_to_bf16(fmaf(first, kCentre, Side::offset(tile.side, at, 0)),
                               fmaf(second, kCentre, Side::offset(tile.side, at, 1)));
-      offsets = {mul<bf16>(offsets.high, power_of_two<bf16>(-6)), mul<bf16>(offsets.low, power_of_two<bf16>(-6))};
+      offsets = {mul<bf16>(offsets.high, power_of_two<bf16>(-6)),
+                 mul<bf16>(offsets.low, power_of_two<bf16>(-6))};
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

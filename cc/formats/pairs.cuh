@@ -71,16 +71,20 @@ JAX_NVFP4_INLINE uint32_t mul(uint32_t a, uint32_t b) {
 
 JAX_NVFP4_INLINE uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
 #ifdef __CUDA_ARCH__
-  return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<bf16>>(a), bit_cast<Pair<bf16>>(b), bit_cast<Pair<bf16>>(c)));
+  return bit_cast<uint32_t>(
+      __hfma2(bit_cast<Pair<bf16>>(a), bit_cast<Pair<bf16>>(b), bit_cast<Pair<bf16>>(c)));
 #else
   const auto one = [&](int half) {
-    return __double2bfloat16(double{to_float<bf16>(a, half)} * to_float<bf16>(b, half) + to_float<bf16>(c, half));
+    return __double2bfloat16(double{to_float<bf16>(a, half)} * to_float<bf16>(b, half) +
+                             to_float<bf16>(c, half));
   };
   return bit_cast<uint32_t>(Pair<bf16>(one(0), one(1)));
 #endif
 }
 
-JAX_NVFP4_INLINE uint32_t negate_bf16(uint32_t a) { return bit_cast<uint32_t>(__hneg2(bit_cast<Pair<bf16>>(a))); }
+JAX_NVFP4_INLINE uint32_t negate_bf16(uint32_t a) {
+  return bit_cast<uint32_t>(__hneg2(bit_cast<Pair<bf16>>(a)));
+}
 
 JAX_NVFP4_INLINE uint32_t max_bf16(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmax2(bit_cast<Pair<bf16>>(a), bit_cast<Pair<bf16>>(b)));
@@ -96,7 +100,8 @@ JAX_NVFP4_INLINE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 #else
   uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= ((uint64_t{b} << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    result |= ((uint64_t{b} << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
   return result;
 #endif
 }

@@ -14,7 +14,8 @@ __device__ __forceinline__ float4 add(float4 a, float4 b) {
 __device__ __forceinline__ float4 add_segments(const uint8_t* first, int stride, int segments) {
   float4 sums[kMaxSegments];
 #pragma unroll
-  for (int s = 0; s < kMaxSegments; ++s) sums[s] = *reinterpret_cast<const float4*>(first + min(s, segments - 1) * stride);
+  for (int s = 0; s < kMaxSegments; ++s)
+    sums[s] = *reinterpret_cast<const float4*>(first + min(s, segments - 1) * stride);
 #pragma unroll
   for (int s = 1; s < kMaxSegments; ++s) {
     if (s < segments) sums[0] = add(sums[0], sums[s]);
@@ -23,7 +24,9 @@ __device__ __forceinline__ float4 add_segments(const uint8_t* first, int stride,
 }
 
 // Whether a lane can store its two outputs as one word. With an odd N, every other row is misaligned.
-__device__ __forceinline__ bool stores_words(const Params& p) { return p.out_dtype != Dtype::kF32 && p.n % 2 == 0; }
+__device__ __forceinline__ bool stores_words(const Params& p) {
+  return p.out_dtype != Dtype::kF32 && p.n % 2 == 0;
+}
 
 // A lane's two outputs, `n` and `n + 1`.
 struct Outputs {
@@ -38,9 +41,11 @@ struct Outputs {
     bias[0] = bias[1] = 0;
     if (!p.bias) return;
     if (p.bias_dtype == Dtype::kF32) {
-      bias[0] = static_cast<const uint32_t*>(p.bias)[at[0]], bias[1] = static_cast<const uint32_t*>(p.bias)[at[1]];
+      bias[0] = static_cast<const uint32_t*>(p.bias)[at[0]],
+      bias[1] = static_cast<const uint32_t*>(p.bias)[at[1]];
     } else {
-      bias[0] = static_cast<const uint16_t*>(p.bias)[at[0]], bias[1] = static_cast<const uint16_t*>(p.bias)[at[1]];
+      bias[0] = static_cast<const uint16_t*>(p.bias)[at[0]],
+      bias[1] = static_cast<const uint16_t*>(p.bias)[at[1]];
     }
   }
 
@@ -53,8 +58,10 @@ struct Outputs {
     }
   }
 
-  // `sums` is (n, column), (n, column + 1), (n + 1, column), (n + 1, column + 1). `words` is `stores_words(p)`.
-  __device__ __forceinline__ void store(const Params& p, int n, int column, float4 sums, float lift, bool words) const {
+  // `sums` is (n, column), (n, column + 1), (n + 1, column), (n + 1, column + 1). `words` is
+  // `stores_words(p)`.
+  __device__ __forceinline__ void store(const Params& p, int n, int column, float4 sums, float lift,
+                                        bool words) const {
     if (p.paired) sums.x = __fadd_rn(sums.x, sums.y), sums.z = __fadd_rn(sums.z, sums.w);
     const int64_t at = int64_t{column >> p.paired} * p.n + n;
     write(p, n, at, sums.x, sums.z, lift, words, n < p.n && column < p.columns);
@@ -62,12 +69,12 @@ struct Outputs {
   }
 
  private:
-  __device__ __forceinline__ void write(const Params& p, int n, int64_t at, float first, float second, float lift,
-                                        bool words, bool exists) const {
+  __device__ __forceinline__ void write(const Params& p, int n, int64_t at, float first, float second,
+                                        float lift, bool words, bool exists) const {
     first = fmaf(__fmul_rn(first, lift), scale[0], bit_cast<float>(bias[0]));
     second = fmaf(__fmul_rn(second, lift), scale[1], bit_cast<float>(bias[1]));
-    const uint32_t pair =
-        p.out_dtype == Dtype::kF16 ? bit_cast<uint32_t>(__floats2half2_rn(first, second)) : round_to_bf16(first, second);
+    const uint32_t pair = p.out_dtype == Dtype::kF16 ? bit_cast<uint32_t>(__floats2half2_rn(first, second))
+                                                     : round_to_bf16(first, second);
     uint16_t* const narrow = static_cast<uint16_t*>(p.out) + at;
     float* const wide = static_cast<float*>(p.out) + at;
     if (words) {

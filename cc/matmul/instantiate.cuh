@@ -23,10 +23,10 @@ const void* kernel_if(const Plan& plan) {
 
 template <class Policy, int... Widths>
 const void* find_kernel(const Plan& plan) {
-  for (const void* kernel :
-       {kernel_if<Policy, Kernel::kWarp, Widths, 1>(plan)..., kernel_if<Policy, Kernel::kWarp, Widths, 2>(plan)...,
-        kernel_if<Policy, Kernel::kWarpgroup, Widths, 1>(plan)...,
-        kernel_if<Policy, Kernel::kWarpgroup, Widths, 2>(plan)...}) {
+  for (const void* kernel : {kernel_if<Policy, Kernel::kWarp, Widths, 1>(plan)...,
+                             kernel_if<Policy, Kernel::kWarp, Widths, 2>(plan)...,
+                             kernel_if<Policy, Kernel::kWarpgroup, Widths, 1>(plan)...,
+                             kernel_if<Policy, Kernel::kWarpgroup, Widths, 2>(plan)...}) {
     if (kernel) return kernel;
   }
   return nullptr;
@@ -45,7 +45,8 @@ void decode_on_host(const void* tile, float* values) {
         const int reg = i / 2, half = i % 2;
         double sum = 0;
         for (const auto& term : a) sum += to_float<typename Policy::Type>(term[reg], half);
-        values[(lane / 4 * 2 + reg % 2) * kChunkK + 16 * step + reg / 2 * 8 + lane % 4 * 2 + half] = sum * Policy::kLift;
+        values[(lane / 4 * 2 + reg % 2) * kChunkK + 16 * step + reg / 2 * 8 + lane % 4 * 2 + half] =
+            sum * Policy::kLift;
       }
     }
   }

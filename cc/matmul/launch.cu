@@ -13,7 +13,8 @@
 namespace jax_nvfp4 {
 namespace {
 
-// Never launched. Its bounds tell the host whether the driver loaded the sm_90a code, which the device cannot.
+// Never launched. Its bounds tell the host whether the driver loaded the sm_90a code, which the device
+// cannot.
 constexpr int kSm90aMark = 96;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 __global__ void __launch_bounds__(kSm90aMark) marker_kernel() {}
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(kSm90aMark) marker_kernel() {}
 __global__ void __launch_bounds__(32) marker_kernel() {}
 #endif
 
-// Row r of `x` becomes rows 2r and 2r + 1 of `terms`, whose sum keeps 17 bits of a float32, and all of a float16.
+// Row r of `x` becomes rows 2r and 2r + 1 of `terms`, whose sum keeps 17 bits of a float32, and all of a
+// float16.
 __global__ void split_kernel(const void* x, Dtype dtype, uint32_t* terms, int pairs) {
   ptx::let_next_kernel_start();
   const int pair = blockIdx.x * blockDim.x + threadIdx.x;
@@ -45,8 +47,8 @@ cudaError_t describe_activations(const Params& p, int width, CUtensorMap* map) {
   if (!encode) return cudaErrorCallRequiresNewerDriver;
   const cuuint64_t shape[] = {cuuint64_t(p.k), cuuint64_t(p.columns)}, pitch[] = {2 * cuuint64_t(p.k)};
   const cuuint32_t box[] = {kChunkK / 2, cuuint32_t(width)}, strides[] = {1, 1};
-  const CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), shape, pitch, box,
-                                 strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), shape, pitch,
+                                 box, strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -69,19 +71,21 @@ cudaError_t current_gpu(Gpu* gpu) {
   cudaFuncAttributes marker;
   RETURN_IF_ERROR(cudaGetDevice(&device));
   RETURN_IF_ERROR(cudaDeviceGetAttribute(&gpu->sms, cudaDevAttrMultiProcessorCount, device));
-  RETURN_IF_ERROR(cudaDeviceGetAttribute(&gpu->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  RETURN_IF_ERROR(
+      cudaDeviceGetAttribute(&gpu->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   RETURN_IF_ERROR(cudaFuncGetAttributes(&marker, marker_kernel));
   gpu->wgmma = marker.maxThreadsPerBlock == kSm90aMark;
   gpu->dependent_launch = marker.ptxVersion >= 90;  // older code has no instruction with which to wait
   return cudaSuccess;
 }
 
-cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows, Params p,
-                   void* scratch, cudaStream_t stream) {
+cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows,
+                   Params p, void* scratch, cudaStream_t stream) {
   const Problem problem = problem_of(variant, rows, p.n, p.k);
   const void* kernel = variant.kernel(plan);
   if (!kernel) return cudaErrorInvalidDeviceFunction;
-  RETURN_IF_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes));
+  RETURN_IF_ERROR(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes));
 
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {};
@@ -94,7 +98,8 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
   if (p.paired) {
     int pairs = p.k / 2;
     void* arguments[] = {&p.x, &x_dtype, &scratch, &pairs};
-    RETURN_IF_ERROR(cudaLaunchKernel(split_kernel, dim3(ceil_div(pairs, 256), rows), 256, arguments, 0, stream));
+    RETURN_IF_ERROR(
+        cudaLaunchKernel(split_kernel, dim3(ceil_div(pairs, 256), rows), 256, arguments, 0, stream));
     p.x = scratch;
     if (gpu.dependent_launch) {
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -105,7 +110,8 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
   const int chunks = ceil_div(p.k, kChunkK), column_blocks = ceil_div(p.columns, plan.width);
   const Runs segment_chunks = Runs::of(chunks, plan.segments);
   if (plan.kernel == Kernel::kWarp) {
-    WarpWork work = {segment_chunks, chunks, plan.stages, stage_bytes(problem, plan) / (plan.teams * plan.segments)};
+    WarpWork work = {segment_chunks, chunks, plan.stages,
+                     stage_bytes(problem, plan) / (plan.teams * plan.segments)};
     config.gridDim = dim3(plan.groups, column_blocks);
     config.blockDim = dim3(32, plan.segments, plan.teams);
     void* arguments[] = {&p, &work};
@@ -117,7 +123,7 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
                         chunks,
                         plan.segments,
                         plan.stages,
-4 * plan.teams,
+                        4 * plan.teams,
                         ceil_div(1 << 16, plan.segments),
                         stage_bytes(problem, plan) - plan.width * kChunkRowBytes,
                         inbox_bytes(plan)};
@@ -133,7 +139,8 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
-cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch, cudaStream_t stream) {
+cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch,
+                   cudaStream_t stream) {
   constexpr int64_t kSlab = 32768;  // rows per launch: a grid's y stops at 65,535
   const Variant& variant = format[x_dtype];
   Gpu gpu;

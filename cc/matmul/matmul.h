@@ -14,8 +14,8 @@ namespace jax_nvfp4 {
 // One format's kernels for one type of activations.
 struct Variant {
   int tile_bytes, weight_terms;
-  int activation_terms;  // 2 where the activations first become pairs of bfloat16
-  const void* (*kernel)(const Plan&);  // null for a tiling that is not built
+  int activation_terms;                             // 2 where the activations first become pairs of bfloat16
+  const void* (*kernel)(const Plan&);               // null for a tiling that is not built
   void (*decode)(const void* tile, float* values);  // the kernels' decoder, on the host: [16, 128]
 };
 
@@ -38,11 +38,12 @@ cudaError_t current_gpu(Gpu* gpu);
 
 // Multiplies `p.x`, which is `[rows, k]` of `x_dtype`, and sets `p.columns` and `p.paired` itself. With two
 // activation terms, `scratch` is bfloat16 `[2 * rows, k]`.
-cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch, cudaStream_t stream);
+cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch,
+                   cudaStream_t stream);
 
 // The same under a given plan, for at most 65,535 blocks of columns.
-cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows, Params p,
-                   void* scratch, cudaStream_t stream);
+cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows,
+                   Params p, void* scratch, cudaStream_t stream);
 
 // Each is a file in `instances/`, so that they compile in parallel.
 std::vector<Format> fp4_formats();

@@ -36,12 +36,14 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
   const uint32_t team_rings = ptx::shared_address(rings) + threadIdx.z * segments * ring_bytes;
   const uint32_t ring = team_rings + segment * ring_bytes;
 
-  const uint32_t first_tile = (tile / kTilesPerBlock * work.chunks + first_chunk) * kTilesPerBlock + tile % kTilesPerBlock;
+  const uint32_t first_tile =
+      (tile / kTilesPerBlock * work.chunks + first_chunk) * kTilesPerBlock + tile % kTilesPerBlock;
   const uint8_t* weights = p.weights + uint64_t{first_tile} * kTileBytes + 16 * lane;
   const auto copy_weights = [&](bool wanted, uint32_t stage) {
 #pragma unroll
     for (int i = 0; i < kWeightBytes; i += 512) {
-      ptx::copy16(wanted && (i + 512 <= kWeightBytes || i + 16 * lane < kWeightBytes), stage + i + 16 * lane, weights + i);
+      ptx::copy16(wanted && (i + 512 <= kWeightBytes || i + 16 * lane < kWeightBytes), stage + i + 16 * lane,
+                  weights + i);
     }
     weights += kTilesPerBlock * kTileBytes;
   };
@@ -95,7 +97,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
     float4 sums[Tiles][kFragments] = {};
 #pragma unroll 1
     for (int c = run; c < min(chunks, run + kLongestRun); ++c) {
-      work.stages == 4 ? ptx::wait_copies<3>() : work.stages == 3 ? ptx::wait_copies<2>() : work.stages == 2 ? ptx::wait_copies<1>() : ptx::wait_copies<0>();
+      work.stages == 4   ? ptx::wait_copies<3>()
+      : work.stages == 3 ? ptx::wait_copies<2>()
+      : work.stages == 2 ? ptx::wait_copies<1>()
+                         : ptx::wait_copies<0>();
       __syncwarp();
 
       typename Format::Tile packed[Tiles];
@@ -115,7 +120,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll
           for (int i = 0; i < Format::kTerms * kFragments; ++i) {
             const int f = i % kFragments;
-            ptx::mma<typename Format::Type>(sums[t][f], a[i / kFragments], b[f][step % 2 * 2], b[f][step % 2 * 2 + 1]);
+            ptx::mma<typename Format::Type>(sums[t][f], a[i / kFragments], b[f][step % 2 * 2],
+                                            b[f][step % 2 * 2 + 1]);
           }
         }
       }
@@ -128,14 +134,16 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll
     for (int i = 0; i < Tiles * kFragments; ++i) {
       float4& total = totals[i / kFragments][i % kFragments];
-      total = run == 0 ? sums[i / kFragments][i % kFragments] : add(total, sums[i / kFragments][i % kFragments]);
+      total =
+          run == 0 ? sums[i / kFragments][i % kFragments] : add(total, sums[i / kFragments][i % kFragments]);
     }
   }
 
   // The ring is idle now, and takes the sums. The team's warps then share out the fragments.
 #pragma unroll
   for (int i = 0; i < Tiles * kFragments; ++i) {
-    reinterpret_cast<float4*>(ptx::shared_pointer(ring + i * kFragmentBytes))[lane] = totals[i / kFragments][i % kFragments];
+    reinterpret_cast<float4*>(ptx::shared_pointer(ring + i * kFragmentBytes))[lane] =
+        totals[i / kFragments][i % kFragments];
   }
   __syncthreads();
 #pragma unroll 1
@@ -145,8 +153,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll
     for (int other = 1; other < Tiles; ++other) own = t == other ? outputs[other] : own;
     own.widen(p);
-    own.store(p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2,
-              add_segments(ptx::shared_pointer(team_rings + i * kFragmentBytes + 16 * lane), ring_bytes, segments), Format::kLift, stores_words(p));
+    own.store(
+        p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2,
+        add_segments(ptx::shared_pointer(team_rings + i * kFragmentBytes + 16 * lane), ring_bytes, segments),
+        Format::kLift, stores_words(p));
   }
 }
 

@@ -27,7 +27,9 @@ class WarpgroupCta {
   static constexpr int kBoxBytes = kActivationBytes / 2;  // the swizzle spans 64 inputs
   static constexpr int kFragments = Width / 8;
   // MMA steps per commit. Two such batches of decoded weights are live at once.
-  static constexpr int kBatch = Tiles * Format::kTerms == 1 ? 4 : Tiles * Format::kTerms == 2 || Width < 64 ? 2 : 1;
+  static constexpr int kBatch = Tiles * Format::kTerms == 1                 ? 4
+                                : Tiles * Format::kTerms == 2 || Width < 64 ? 2
+                                                                            : 1;
   // MMA steps per load of packed weights: half a tile where registers are short.
   static constexpr int kLoadSteps = Tiles * kTileBytes > 2048 ? kSteps / 2 : kSteps;
   static_assert(kBoxBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
@@ -87,14 +89,16 @@ class WarpgroupCta {
 
   __device__ __forceinline__ void produce(const CUtensorMap* x) const {
     const int first_chunk = work.segment_chunks.first(segment);
-    const uint8_t* const from = p.weights + uint64_t{uint32_t(first_block * work.chunks + first_chunk)} * kBlockBytes;
+    const uint8_t* const from =
+        p.weights + uint64_t{uint32_t(first_block * work.chunks + first_chunk)} * kBlockBytes;
     const uint64_t policy = ptx::evict_first();
     const auto copy_weights = [&](int c, int stage) {
       ptx::barrier_expect(filled(stage), kActivationBytes + blocks * kBlockBytes);
 #pragma unroll 1
       for (int b = 0; b < blocks; ++b) {
         ptx::copy_bulk(weights + stage * work.weight_stage_bytes + b * kBlockBytes,
-                       from + uint64_t{uint32_t(b * work.chunks + c)} * kBlockBytes, kBlockBytes, filled(stage), policy);
+                       from + uint64_t{uint32_t(b * work.chunks + c)} * kBlockBytes, kBlockBytes,
+                       filled(stage), policy);
       }
     };
 
@@ -121,7 +125,8 @@ class WarpgroupCta {
       if (c >= work.stages) ptx::barrier_wait(drained(stage), parity);
       if (c >= early) copy_weights(c, stage);
 #pragma unroll
-      for (int box = 0; box < 2; ++box) {  // the copy engine writes zeros past the last input and the last row
+      for (int box = 0; box < 2;
+           ++box) {  // the copy engine writes zeros past the last input and the last row
         ptx::copy_box(activations + stage * kActivationBytes + box * kBoxBytes, x,
                       (first_chunk + c) * kChunkK + box * kChunkK / 2, first_column, filled(stage));
       }
@@ -146,7 +151,9 @@ class WarpgroupCta {
         auto& batch = a[first / kBatch % 2];
 #pragma unroll
         for (int t = 0; t < Tiles; ++t) {
-          if (first % kLoadSteps == 0) packed[t].load(ptx::shared_pointer(own + stage * work.weight_stage_bytes + t * kBlockBytes), lane);
+          if (first % kLoadSteps == 0)
+            packed[t].load(ptx::shared_pointer(own + stage * work.weight_stage_bytes + t * kBlockBytes),
+                           lane);
 #pragma unroll
           for (int i = 0; i < kBatch; ++i) {
             Format::decode(packed[t], first + i, batch[i][t]);
@@ -158,7 +165,8 @@ class WarpgroupCta {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int step = first + i, offset = step / 4 * kBoxBytes + step % 4 * 32;
-          const uint64_t b = ptx::swizzled_rows(activations16 + stage * (kActivationBytes / 16) + offset / 16);
+          const uint64_t b =
+              ptx::swizzled_rows(activations16 + stage * (kActivationBytes / 16) + offset / 16);
 #pragma unroll
           for (int j = 0; j < Tiles * Format::kTerms; ++j) {
             ptx::wgmma<typename Format::Type>(sums[j % Tiles], batch[i][j % Tiles][j / Tiles], b);
@@ -187,7 +195,8 @@ class WarpgroupCta {
 #pragma unroll
         for (int i = 0; i < Tiles * kFragments; ++i) {
           const int t = i / kFragments, f = i % kFragments;
-          outputs[t].store(p, exists(t) ? n + t * kBlockN : p.n, column + 8 * f, sums[t][f], Format::kLift, words);
+          outputs[t].store(p, exists(t) ? n + t * kBlockN : p.n, column + 8 * f, sums[t][f], Format::kLift,
+                           words);
         }
       };
       return stores_words(p) ? store_all(true) : store_all(false);  // so that the usual case has no branches
@@ -207,10 +216,12 @@ class WarpgroupCta {
     for (int slot = per_segment(first - segment + work.segments - 1) * work.segments;
          slot + segment < first + Tiles * kFragments; slot += work.segments) {
       const int i = slot + segment - first, t = i / kFragments;
-      const float4 total = add_segments(ptx::shared_pointer(inbox + slot * kFragmentBytes + 16 * lane), kFragmentBytes, work.segments);
+      const float4 total = add_segments(ptx::shared_pointer(inbox + slot * kFragmentBytes + 16 * lane),
+                                        kFragmentBytes, work.segments);
       const Outputs own = t == 0 ? outputs[0] : outputs[Tiles - 1];
       static_assert(Tiles <= 2);
-      if (exists(t)) own.store(p, n + t * kBlockN, column + i % kFragments * 8, total, Format::kLift, stores_words(p));
+      if (exists(t))
+        own.store(p, n + t * kBlockN, column + i % kFragments * 8, total, Format::kLift, stores_words(p));
     }
   }
 };

@@ -21,7 +21,7 @@ def chunked(rows: jax.Array, size: int = BLOCK_K) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A packed form that the kernels read. Its name is also its name in `cc/formats/all.cuh`."""
+    """A packed form that the kernels read. Its name is also its name in `cc/matmul/instances/`."""
 
     name: str
     bits: int
@@ -62,9 +62,7 @@ class Format:
         """`unpack` for the given outputs alone."""
         offsets = jnp.asarray(layout.pair_offsets(self.bits, self.side))[outputs % BLOCK_N // 2]
         chunks = np.arange(packed.shape[1])[:, None]
-        codes, side = self._unpack_pairs(
-            packed[(outputs // BLOCK_N)[:, None, None], chunks, offsets[:, None]]
-        )
+        codes, side = self._unpack_pairs(packed[(outputs // BLOCK_N)[:, None, None], chunks, offsets[:, None]])
         odd = (outputs % 2 == 1)[:, None, None]
         return jnp.where(odd, codes[:, 1], codes[:, 0]), jnp.where(odd, side[:, 1], side[:, 0])
 
@@ -88,7 +86,7 @@ def bytes_to_units(data: jax.Array) -> jax.Array:
 
 def units_to_bytes(units: jax.Array) -> jax.Array:
     """The inverse of `bytes_to_units`."""
-    data = (units[..., None] >> np.uint16([0, 8])).astype(jnp.uint8)
+    data = (units[..., None] >> np.array([0, 8], np.uint16)).astype(jnp.uint8)
     return data.reshape(*units.shape[:-1], 2 * units.shape[-1])
 
 

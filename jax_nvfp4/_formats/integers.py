@@ -17,7 +17,7 @@ import numpy as np
 from jax_nvfp4._formats.base import Format, as_float, per_input, units_to_bytes
 
 _Side = Callable[[jax.Array], tuple[jax.Array, jax.Array | None]]
-_NONLINEAR = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 
 
 def _steps(side: jax.Array) -> tuple[jax.Array, None]:

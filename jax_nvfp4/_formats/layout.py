@@ -62,7 +62,7 @@ def join_halves(halves: jax.Array) -> jax.Array:
 
 def split_halves(words: jax.Array) -> jax.Array:
     """The inverse of `join_halves`."""
-    return (words[..., None] >> np.uint32([0, 16])).astype(jnp.uint16)
+    return (words[..., None] >> np.array([0, 16], np.uint32)).astype(jnp.uint16)
 
 
 def pack_stream(registers: jax.Array, bits: int) -> jax.Array:

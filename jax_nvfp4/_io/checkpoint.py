@@ -27,9 +27,7 @@ def read_folder(folder: Path) -> dict[str, Stored]:
     """The tensors of `model.safetensors`, else of the index's shards, else of every safetensors file."""
     if (folder / "model.safetensors").exists():
         return read_file(folder / "model.safetensors")
-    indexes = visible_files(folder, "model.safetensors.index.json") or visible_files(
-        folder, "*.safetensors.index.json"
-    )
+    indexes = visible_files(folder, "model.safetensors.index.json") or visible_files(folder, "*.safetensors.index.json")
     if len(indexes) > 1:
         raise ValueError(f"{folder} has several indexes; pass one of {[index.name for index in indexes]}")
     if indexes:

@@ -53,4 +53,5 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
                 f"concatenate: weights[{i}] and weights[0] must have the same pre_quant_scale, or none, since "
                 "they will share their activations; it can only be compared outside jit"
             )
-    return wrap(first.format, (k, sum(n for _, n in shapes)), *_join(weights), first._pre_quant_scale)
+    packed, scale = _join(weights)
+    return wrap(first.format, (k, sum(n for _, n in shapes)), packed, scale, first._pre_quant_scale)

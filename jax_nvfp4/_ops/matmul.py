@@ -31,14 +31,10 @@ def _check_activations(x: Any, k: int, n: int) -> None:
     checks.dtype("matmul: x", x.dtype, checks.FLOATS)
     if x.ndim == 0 or x.shape[-1] != k:
         found = f"has {x.shape[-1]} features" if x.ndim else "is a scalar"
-        raise ValueError(
-            f"matmul: x {found} but the weight takes {k} (weight shape {(k, n)}, inputs by outputs)"
-        )
+        raise ValueError(f"matmul: x {found} but the weight takes {k} (weight shape {(k, n)}, inputs by outputs)")
 
 
-def _contract(
-    x: ShapedArray, packed: ShapedArray, scale: ShapedArray, *bias: ShapedArray, spec: _Spec
-) -> ShapedArray:
+def _contract(x: ShapedArray, packed: ShapedArray, scale: ShapedArray, *bias: ShapedArray, spec: _Spec) -> ShapedArray:
     k, n = spec.k, spec.n
     _check_activations(x, k, n)
     for vector in bias:
@@ -92,9 +88,7 @@ def _batch(operands: list[jax.Array], axes: list[int | None], **params: Any) -> 
     return call(batched) if list(batched) == [0] else jax.lax.map(call, batched), 0
 
 
-_matmul_p = _primitive.define(
-    "matmul", contract=_contract, reference=_reference, kernel=_kernel, batch=_batch
-)
+_matmul_p = _primitive.define("matmul", contract=_contract, reference=_reference, kernel=_kernel, batch=_batch)
 
 
 def matmul(
@@ -125,9 +119,7 @@ def matmul(
     _check_activations(x, k, n)
     out_dtype = checks.dtype("matmul: out_dtype", x.dtype if out_dtype is None else out_dtype, checks.FLOATS)
     if w.format == "f32" and implementation == "cuda":
-        raise ValueError(
-            "matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight"
-        )
+        raise ValueError("matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight")
     implementation = _primitive.choose("matmul", implementation)
     if w._pre_quant_scale is not None:  # in float32, so that the product is neither rounded nor overflows
         x = x.astype(jnp.float32) * jnp.broadcast_to(w._pre_quant_scale, x.shape)
