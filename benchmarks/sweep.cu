@@ -62,39 +62,6 @@ struct Buffer {
   ~Buffer() { cudaFree(data); }
 };
 
-std::vector<Plan> all_plans(const Problem& problem, const Variant& variant, const Gpu& gpu, int segments) {
-  std::vector<Plan> plans;
-  const int blocks = ceil_div(problem.n, kBlockN), chunks = ceil_div(problem.k, kChunkK);
-  int width = 8;
-  while (width < std::min(problem.columns, 64)) width *= 2;
-  const auto consider = [&](Plan plan) {
-    if (variant.kernel(plan) && shared_bytes(problem, plan) <= gpu.shared_bytes) plans.push_back(plan);
-  };
-  for (int tiles : {1, 2}) {
-    for (int teams : {1, 2, 3, 4, 8}) {
-      const int groups = ceil_div(problem.n, kTileN * tiles * teams);
-      if (teams * segments > kMaxWarps || (teams * segments < 3 && groups > 4 * gpu.sms) ||
-          (gpu.wgmma && width > 16))
-        continue;
-      for (int stages : {2, 3, 4})
-        consider({Kernel::kWarp, segments, std::min(width, 16), tiles, teams, groups, stages});
-    }
-    for (int teams = 1; gpu.wgmma && teams <= max_warpgroups(tiles); ++teams) {
-      const int fewest = ceil_div(blocks, teams * tiles), wave = gpu.sms / segments;
-      for (int groups : std::set{fewest, std::min(blocks, ceil_div(fewest, wave) * wave)}) {
-        if (ceil_div(ceil_div(blocks, groups), tiles) < teams) continue;
-        const auto cap = [&](int stages) {
-          return std::min(stages, std::max(2, ceil_div(chunks, segments)));
-        };
-        for (int stages : std::set{cap(2), cap(3), cap(4), cap(6), cap(10)}) {
-          consider({Kernel::kWarpgroup, segments, width, tiles, teams, groups, stages});
-        }
-      }
-    }
-  }
-  return plans;
-}
-
 // The relative L2 error of the last row's last tile.
 double error_of(const Variant& variant, const Params& p, int rows) {
   const int tile = (p.n - 1) / kTileN, outputs = p.n - tile * kTileN, chunks = ceil_div(p.k, kChunkK);
@@ -188,14 +155,16 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
       CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
     });
     std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k,
-                rows, plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.tiles,
+                rows, plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.parts,
                 plan.teams, plan.groups, plan.stages, shared_bytes(problem, plan), is_chosen, right, bits,
                 time);
   };
   measure(chosen, true);
   for (int segments : splits) {
     if (segments > ceil_div(k, kChunkK)) continue;
-    for (const Plan& plan : all_plans(problem, variant, gpu, segments)) measure(plan, false);
+    for (Kernel kernel : {Kernel::kWarp, Kernel::kWarpgroup}) {
+      for (const Plan& plan : candidates(problem, gpu, kernel, segments)) measure(plan, false);
+    }
   }
   std::fflush(stdout);
   return wrong;
@@ -209,7 +178,7 @@ int main(int argc, char** argv) {
   cudaStream_t stream;
   CHECK(current_gpu(&gpu));
   CHECK(cudaStreamCreate(&stream));
-  std::puts("format,dtype,n,k,rows,kernel,segments,tiles,teams,groups,stages,shared,chosen,right,hash,us");
+  std::puts("format,dtype,n,k,rows,kernel,segments,parts,teams,groups,stages,shared,chosen,right,hash,us");
   int wrong = 0;
   for (std::string line; std::getline(std::cin, line);) wrong += sweep(line, gpu, stream, timed);
   if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);

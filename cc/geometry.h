@@ -11,6 +11,7 @@ constexpr int kTilesPerBlock = kBlockN / kTileN;
 constexpr int kChunkRowBytes = 2 * kChunkK;           // one row of activations for one chunk
 constexpr int kPaddedRowBytes = kChunkRowBytes + 16;  // the same, where `ldmatrix` reads it
 constexpr int kFragmentBytes = 32 * 16;               // a warp's sums for 16 outputs and 8 rows
+constexpr int kSwizzleBytes = 1024;                   // after which the activations' swizzle repeats
 
 template <class Int>
 constexpr Int ceil_div(Int a, int b) {

@@ -26,28 +26,30 @@ __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32
            ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};", SUMS(0) : WEIGHTS, "r"(b0), "r"(b1))
 }
 
-// sm_90a only. Four warps multiply 64 outputs by 8 * Count rows, which `b` describes.
+// sm_90a only. Four warps multiply 64 outputs by 8 * Count rows, which `b` describes, and
+// `add` the product to `d` or replace it.
 template <class Type, int Count>
-__device__ __forceinline__ void wgmma(float4 (&d)[Count], const uint32_t (&a)[4], uint64_t b) {
+__device__ __forceinline__ void wgmma(float4 (&d)[Count], const uint32_t (&a)[4], uint64_t b,
+                                      bool add = true) {
   static_assert(Count == 1 || Count == 2 || Count == 4 || Count == 8);
   // clang-format off
   if constexpr (Count == 1) {
-    FOR_TYPE("wgmma.mma_async.sync.aligned.m64n8k16.f32",
-             " {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, 1, 1, 1, 0;",
-             SUMS(0) : WEIGHTS, "l"(b))
+    FOR_TYPE("{ .reg .pred p; setp.ne.b32 p, %9, 0; wgmma.mma_async.sync.aligned.m64n8k16.f32",
+             " {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, p, 1, 1, 0; }",
+             SUMS(0) : WEIGHTS, "l"(b), "r"(int{add}))
   } else if constexpr (Count == 2) {
-    FOR_TYPE("wgmma.mma_async.sync.aligned.m64n16k16.f32",
-             " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1, 0;",
-             SUMS(0), SUMS(1) : WEIGHTS, "l"(b))
+    FOR_TYPE("{ .reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32",
+             " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, p, 1, 1, 0; }",
+             SUMS(0), SUMS(1) : WEIGHTS, "l"(b), "r"(int{add}))
   } else if constexpr (Count == 4) {
-    FOR_TYPE("wgmma.mma_async.sync.aligned.m64n32k16.f32",
-             " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;",
-             SUMS(0), SUMS(1), SUMS(2), SUMS(3) : WEIGHTS, "l"(b))
+    FOR_TYPE("{ .reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32",
+             " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, p, 1, 1, 0; }",
+             SUMS(0), SUMS(1), SUMS(2), SUMS(3) : WEIGHTS, "l"(b), "r"(int{add}))
   } else {
-    FOR_TYPE("wgmma.mma_async.sync.aligned.m64n64k16.f32",
+    FOR_TYPE("{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32",
              " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
-             "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;",
-             SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7) : WEIGHTS, "l"(b))
+             "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1, 0; }",
+             SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7) : WEIGHTS, "l"(b), "r"(int{add}))
   }
   // clang-format on
 }

@@ -49,11 +49,11 @@ nb::dict describe_plan(std::string_view format, std::string_view dtype, int rows
   result["kernel"] = plan.kernel == Kernel::kWarp ? "mma.sync" : "wgmma";
   result["segments"] = plan.segments;
   result["width"] = plan.width;
-  result["tiles"] = plan.tiles;
+  result["parts"] = plan.parts;
   result["teams"] = plan.teams;
   result["groups"] = plan.groups;
   result["stages"] = plan.stages;
-  result["threads"] = threads(plan);
+  result["threads"] = threads(problem, plan);
   result["shared_bytes"] = shared_bytes(problem, plan);
   result["built"] = variant.kernel(plan) != nullptr;
   return result;

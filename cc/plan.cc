@@ -1,7 +1,6 @@
 #include "plan.h"
 
-#include <algorithm>
-
+#include <set>
 namespace jax_nvfp4 {
 
 int choose_segments(int n, int k, int) {
@@ -9,20 +8,40 @@ int choose_segments(int n, int k, int) {
   return std::min({std::max(n >= 16384 ? 1 : 4, ceil_div(chunks, kLongestRun)), chunks, kMaxSegments});
 }
 
-Plan choose_plan(const Problem& problem, const Gpu& gpu) {
-  Plan plan = {};
-  plan.segments = choose_segments(problem.n, problem.k, problem.tile_bytes);
-  plan.tiles = 1;
-  if (!gpu.wgmma || (problem.columns <= 8 && problem.n < 16384)) {
-    plan.kernel = Kernel::kWarp, plan.width = problem.columns <= 8 ? 8 : 16, plan.teams = 1, plan.stages = 4;
-    plan.groups = ceil_div(problem.n, kTileN);
-  } else {
-    plan.kernel = Kernel::kWarpgroup, plan.teams = problem.n < 16384 ? 2 : 3, plan.stages = 4;
-    for (plan.width = 8; plan.width < 64 && plan.width < problem.columns;) plan.width *= 2;
-    plan.groups = ceil_div(problem.n, kBlockN * plan.teams);
+std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kernel, int segments) {
+  const int blocks = ceil_div(problem.n, kBlockN), run = ceil_div(ceil_div(problem.k, kChunkK), segments);
+  int width = 8;
+  while (width < std::min(problem.columns, widest(kernel, problem.grouped))) width *= 2;
+  std::vector<Plan> plans;
+  if (kernel == Kernel::kWarp) {
+    const int teams = ceil_div(4, segments);
+    Plan plan = {kernel, segments, segments,
+                 width,  teams,    ceil_div(problem.n, teams * warp_tiles(problem.tile_bytes) * kTileN),
+                 3};
+    while (shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
+    return {plan};
   }
-  while (shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
-  return plan;
+  if (!gpu.wgmma || run > kLongestRun) return plans;
+  for (int parts = 1; parts <= kMaxWarpgroups; ++parts) {
+    for (int teams = 1; segments % parts == 0 && teams * parts <= kMaxWarpgroups; ++teams) {
+      const int fewest = ceil_div(blocks, teams), wave = std::max(1, gpu.sms * parts / segments);
+      for (int groups : std::set{fewest, std::min(blocks, ceil_div(fewest, wave) * wave)}) {
+        if (ceil_div(blocks, groups) < teams) continue;
+        const auto cap = [&](int stages) { return std::min(stages, std::max(2, run)); };
+        for (int stages : std::set{cap(2), cap(3), cap(4), cap(6)}) {
+          const Plan plan = {kernel, segments, parts, width, teams, groups, stages};
+          if (shared_bytes(problem, plan) <= gpu.shared_bytes) plans.push_back(plan);
+        }
+      }
+    }
+  }
+  return plans;
+}
+
+Plan choose_plan(const Problem& problem, const Gpu& gpu) {
+  const int segments = choose_segments(problem.n, problem.k, problem.tile_bytes);
+  const auto plans = candidates(problem, gpu, Kernel::kWarpgroup, segments);
+  return plans.empty() ? candidates(problem, gpu, Kernel::kWarp, segments)[0] : plans.back();
 }
 
 }  // namespace jax_nvfp4

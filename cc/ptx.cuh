@@ -46,6 +46,11 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
 // `__syncthreads` for warps that come from different places in the code.
 __device__ __forceinline__ void sync_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// The same for only `count` of the CTA's threads.
+__device__ __forceinline__ void sync_threads(int count) {
+  asm volatile("barrier.sync 1, %0;" ::"r"(count) : "memory");
+}
+
 // Programmatic dependent launch. Both do nothing in an ordinary launch, or before sm_90.
 
 __device__ __forceinline__ void let_next_kernel_start() {
@@ -74,6 +79,11 @@ __device__ __forceinline__ void barrier_init(uint32_t barrier, uint32_t arrivals
 
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Lets `wgmma` see what this thread has stored in shared memory.
+__device__ __forceinline__ void publish_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier) {

@@ -44,6 +44,7 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     checks.values("quantize: dense", dense, checks.non_finite, "is NaN or infinite", "it must be finite")
     if format == "nvfp4":
         return wrap(format, (k, n), *_quantize_nvfp4(dense, method))
-    rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
+    with jax.ensure_compile_time_eval():  # concrete data stays concrete, and so gets checked, inside a trace
+        rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
     checks.values("quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format")
     return from_dense(rounded.T)

@@ -6,11 +6,8 @@
 namespace jax_nvfp4 {
 
 // With its sign at bit 15 and its magnitude at bits 10..4, an E4M3 is the bfloat16 of its value times 2^-120.
-struct Fp8 {
-  using Type = bf16;
+struct Fp8 : Policy {
   using Tile = jax_nvfp4::Tile<8, 0>;
-  static constexpr int kTerms = 1;
-  static constexpr float kLift = 1;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
 #pragma unroll
@@ -24,11 +21,9 @@ struct Fp8 {
 
 // Weights of the activations' own type.
 template <class T>
-struct Plain {
+struct Plain : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<16, 0>;
-  static constexpr int kTerms = 1;
-  static constexpr float kLift = 1;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
 #pragma unroll
@@ -37,11 +32,9 @@ struct Plain {
 };
 
 // Float16 weights for activations that need bfloat16's range: their 11 bits take two terms.
-struct F16AsBf16 {
-  using Type = bf16;
+struct F16AsBf16 : Policy {
   using Tile = jax_nvfp4::Tile<16, 0>;
   static constexpr int kTerms = 2;
-  static constexpr float kLift = 1;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
 #pragma unroll

@@ -28,10 +28,9 @@ JAX_NVFP4_INLINE uint32_t e2m1_pair(uint32_t word, int i) {
 // Code times scale is exact in both types, for every finite scale. The packer has moved the scale's sign to
 // the codes, and rotated each half of a side word so that its first scale's magnitude is at bits 10..4.
 template <class T>
-struct Nvfp4 {
+struct Nvfp4 : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<4, 4>;
-  static constexpr int kTerms = 1;
   static constexpr float kLift = 0x1p7f;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
@@ -49,11 +48,8 @@ struct Nvfp4 {
 };
 
 // The scales span all of bfloat16's range, so the codes are lifted by themselves.
-struct Mxfp4 {
-  using Type = bf16;
+struct Mxfp4 : Policy {
   using Tile = jax_nvfp4::Tile<4, 2>;
-  static constexpr int kTerms = 1;
-  static constexpr float kLift = 1;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
     const uint32_t word = tile.side[step / 4];

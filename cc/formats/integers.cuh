@@ -20,6 +20,8 @@ JAX_NVFP4_INLINE uint32_t centred_field(const uint32_t* words, int index) {
     const int here = 16 - start;
     field = (words[word] >> start & both(kMask >> (Bits - here))) |
             (words[word + 1] << here & both(kMask >> here << here));
+  } else if (Bits == 8) {
+    field = permute(words[word], 0, start ? 0x4341 : 0x4240);
   } else {
     if (start % 8 + Bits <= 8) at = start % 8;  // saves a shift, or shares it with a neighbour
     field = words[word] >> (start - at) & both(kMask << at);
@@ -37,19 +39,18 @@ struct Linear {
   }
 };
 
-// IQ4's sixteen levels, looked up four at a time as bytes, biased by 128.
+// IQ4's sixteen levels, looked up four at a time as bytes, biased by 128. Eight are negative and eight
+// positive, and a table of magnitudes gives zero for a code of the other eight. Each half of a word holds two
+// whole pairs.
 struct Nonlinear {
   static constexpr int kBits = 4;
 
   static JAX_NVFP4_INLINE uint32_t pair(const uint32_t* words, int index) {
-    const uint32_t word = words[index / 4];
-    const uint32_t entries = word & 0x77777777, tables = (word >> 1 & 0x44444444) | 0x32103210;
-    const auto levels = [&](int shift) {
-      return permute(permute(0x3F2D1801, 0x766A5D4F, entries >> shift),
-                     permute(0xA6998D81, 0xF1D9C5B5, entries >> shift), tables >> shift);
-    };
-    const uint32_t stream = permute(levels(0), levels(16), index / 2 % 2 ? 0x7632 : 0x5410);
-    return centred_field<8>(&stream, index % 2);
+    const uint32_t codes = words[index / 4] >> index / 2 % 2 * 16;
+    const uint32_t negative = permute(0x4153687F, 0x0A162331, codes);
+    const uint32_t positive = permute(0x26190D01, 0x71594535, codes ^ 0x8888);
+    const uint32_t levels = 0x80808080 + positive - negative;
+    return centred_field<8>(&levels, index % 2);
   }
 };
 
@@ -62,7 +63,7 @@ JAX_NVFP4_INLINE float side_byte(const uint32_t* side, int index, int half, int 
 }
 
 struct Steps {
-  static constexpr int kWords = 4;
+  static constexpr int kWords = 4, kGroupSteps = 2;
   static constexpr bool kOffsets = false;
   static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
     return to_float<f16>(side[at / 2], half);
@@ -79,7 +80,7 @@ struct StepsOffsets : Steps {
 
 template <int Group>
 struct Factors {
-  static constexpr int kWords = 1 + kChunkK / Group / 2;
+  static constexpr int kWords = 1 + kChunkK / Group / 2, kGroupSteps = Group / 16;
   static constexpr bool kOffsets = false;
   static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
     return to_float<f16>(side[0], half) * side_byte(side + 1, at * 16 / Group, half, 128);
@@ -87,7 +88,7 @@ struct Factors {
 };
 
 struct FactorsMinima {
-  static constexpr int kWords = 6;
+  static constexpr int kWords = 6, kGroupSteps = 2;
   static constexpr bool kOffsets = true;
 
   // scale * byte in one multiply-add: both products with 2^23 are exact, and so is their difference.
@@ -102,42 +103,51 @@ struct FactorsMinima {
   }
 };
 
-// For 16-bit activations, the step, the offset and the weight are each rounded to bfloat16. For float32 ones,
-// `Exact` keeps 16 bits: the rounded product, what the roundings lost, and the offset are a term each.
-template <class Codes, class Side, bool Exact>
-struct Integers {
-  using Type = bf16;
+// For float32 activations. The tensor cores sum the codes times the activations, and where there are offsets,
+// the activations alone; a group's step and offset then multiply those sums. Nothing is rounded to 16 bits.
+template <class Codes, class Side>
+struct GroupedIntegers : Policy {
   using Tile = jax_nvfp4::Tile<Codes::kBits, Side::kWords>;
-  static constexpr int kTerms = !Exact ? 1 : Side::kOffsets ? 3 : 2;
+  static constexpr int kTerms = 1 + Side::kOffsets, kGroupSteps = Side::kGroupSteps;
   static constexpr float kLift = 0x1p6f;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kTerms][4]) {
-    const float first = Side::step(tile.side, at, 0), second = Side::step(tile.side, at, 1);
-    const Terms steps = split_to_bf16(first, second);
-    Terms offsets = {};
-    if constexpr (Side::kOffsets) {
-      constexpr float kCentre = 1 << (Codes::kBits - 1);
-      offsets = split_to_bf16(fmaf(first, kCentre, Side::offset(tile.side, at, 0)),
-                              fmaf(second, kCentre, Side::offset(tile.side, at, 1)));
-      offsets = {mul<bf16>(offsets.high, power_of_two<bf16>(-6)),
-                 mul<bf16>(offsets.low, power_of_two<bf16>(-6))};
-    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto own = [i](uint32_t pair) { return broadcast<bf16>(pair, i % 2); };
+      a[0][i] = Codes::pair(tile.codes, 4 * at + i);
+      if constexpr (Side::kOffsets) a[1][i] = power_of_two<bf16>(-6);
+    }
+  }
+
+  static JAX_NVFP4_INLINE void factors(const Tile& tile, int at, float2 (&f)[kTerms]) {
+    f[0] = {Side::step(tile.side, at, 0), Side::step(tile.side, at, 1)};
+    if constexpr (Side::kOffsets) {
+      constexpr float kCentre = 1 << (Codes::kBits - 1);
+      f[1] = {fmaf(f[0].x, kCentre, Side::offset(tile.side, at, 0)),
+              fmaf(f[0].y, kCentre, Side::offset(tile.side, at, 1))};
+    }
+  }
+};
+
+// For 16-bit activations: the step, the offset and the weight are each rounded to bfloat16.
+template <class Codes, class Side>
+struct RoundedIntegers : Policy {
+  using Exact = GroupedIntegers<Codes, Side>;
+  using Tile = typename Exact::Tile;
+  static constexpr float kLift = Exact::kLift;
+
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kTerms][4]) {
+    float2 f[Exact::kTerms];
+    Exact::factors(tile, at, f);
+    const uint32_t steps = round_to_bf16(f[0].x, f[0].y);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
       const uint32_t codes = Codes::pair(tile.codes, 4 * at + i);
-      if constexpr (Side::kOffsets && !Exact) {
-        a[0][i] = fma_bf16(codes, own(steps.high), own(offsets.high));
+      if constexpr (Side::kOffsets) {
+        const uint32_t offsets = mul<bf16>(round_to_bf16(f[1].x, f[1].y), power_of_two<bf16>(-6));
+        a[0][i] = fma_bf16(codes, broadcast<bf16>(steps, i % 2), broadcast<bf16>(offsets, i % 2));
       } else {
-        a[0][i] = mul<bf16>(codes, own(steps.high));
-      }
-      if constexpr (Exact) {
-        const uint32_t lost = fma_bf16(codes, own(steps.high), negate_bf16(a[0][i]));
-        a[1][i] = fma_bf16(codes, own(steps.low), lost);
-        if constexpr (Side::kOffsets) {
-          a[1][i] = fma_bf16(a[1][i], power_of_two<bf16>(0), own(offsets.low));
-          a[2][i] = own(offsets.high);
-        }
+        a[0][i] = mul<bf16>(codes, broadcast<bf16>(steps, i % 2));
       }
     }
   }

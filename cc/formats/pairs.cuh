@@ -82,17 +82,14 @@ JAX_NVFP4_INLINE uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
 #endif
 }
 
-JAX_NVFP4_INLINE uint32_t negate_bf16(uint32_t a) {
-  return bit_cast<uint32_t>(__hneg2(bit_cast<Pair<bf16>>(a)));
-}
-
 JAX_NVFP4_INLINE uint32_t max_bf16(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmax2(bit_cast<Pair<bf16>>(a), bit_cast<Pair<bf16>>(b)));
 }
 
 JAX_NVFP4_INLINE uint32_t rotate_right(uint32_t word, int by) { return word >> by | word << (32 - by); }
 
-// Byte i of the result is the byte of (a, b) that nibble i of `selector` names, from 0 to 7.
+// Byte i of the result is the byte of (a, b) that nibble i of `selector` names, from 0 to 7. From 8 to 15,
+// it is eight copies of that byte's top bit.
 JAX_NVFP4_INLINE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
 #ifdef __CUDA_ARCH__
   uint32_t result;
@@ -100,8 +97,10 @@ JAX_NVFP4_INLINE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 #else
   uint32_t result = 0;
-  for (int i = 0; i < 4; ++i)
-    result |= ((uint64_t{b} << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const uint32_t byte = (uint64_t{b} << 32 | a) >> 8 * (selector & 7) & 0xFF;
+    result |= (selector & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
   return result;
 #endif
 }

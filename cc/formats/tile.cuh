@@ -7,6 +7,8 @@
 //   kTerms    how many values of that type add up to one weight
 //   kLift     the power of two by which those values are too small
 //   decode(tile, step, a)   the A operands of one of the tile's 8 MMA steps, a[term][register]
+//   kGroupSteps   zero; or the steps that share a scale, in a *grouped* format, which scales sums in float32
+//   factors(tile, step, f)  there, what each term's sums over the group are multiplied by, f[term]
 //
 // Register i of a step belongs to the first or second output of the lane's pair, by i % 2. So do the low and
 // high half of each side word.
@@ -32,6 +34,13 @@ JAX_NVFP4_INLINE void load_planes(uint32_t* to, const uint32_t* from, int reader
   }
   if constexpr (Words > kPairs) to[kPairs] = from[kPairs * Readers + reader];
 }
+
+// The defaults.
+struct Policy {
+  using Type = bf16;
+  static constexpr int kTerms = 1, kGroupSteps = 0;
+  static constexpr float kLift = 1;
+};
 
 template <int Bits, int Side>
 struct Tile {

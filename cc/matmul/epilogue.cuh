@@ -10,6 +10,12 @@ __device__ __forceinline__ float4 add(float4 a, float4 b) {
   return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y), __fadd_rn(a.z, b.z), __fadd_rn(a.w, b.w)};
 }
 
+// `factors` are those of the lane's two outputs.
+__device__ __forceinline__ void add_scaled(float4& sums, float4 group, float2 factors) {
+  sums = {fmaf(group.x, factors.x, sums.x), fmaf(group.y, factors.x, sums.y),
+          fmaf(group.z, factors.y, sums.z), fmaf(group.w, factors.y, sums.w)};
+}
+
 // Adds the segments' sums left to right. Every kernel must, or a row's bits would depend on the kernel.
 __device__ __forceinline__ float4 add_segments(const uint8_t* first, int stride, int segments) {
   float4 sums[kMaxSegments];
@@ -62,10 +68,11 @@ struct Outputs {
   // `stores_words(p)`.
   __device__ __forceinline__ void store(const Params& p, int n, int column, float4 sums, float lift,
                                         bool words) const {
-    if (p.paired) sums.x = __fadd_rn(sums.x, sums.y), sums.z = __fadd_rn(sums.z, sums.w);
-    const int64_t at = int64_t{column >> p.paired} * p.n + n;
+    const bool paired = p.source != Source::kReady;
+    if (paired) sums.x = __fadd_rn(sums.x, sums.y), sums.z = __fadd_rn(sums.z, sums.w);
+    const int64_t at = int64_t{column >> paired} * p.n + n;
     write(p, n, at, sums.x, sums.z, lift, words, n < p.n && column < p.columns);
-    write(p, n, at + p.n, sums.y, sums.w, lift, words, n < p.n && column + 1 < p.columns && !p.paired);
+    write(p, n, at + p.n, sums.y, sums.w, lift, words, n < p.n && column + 1 < p.columns && !paired);
   }
 
  private:

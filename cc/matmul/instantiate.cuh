@@ -8,26 +8,17 @@
 
 namespace jax_nvfp4 {
 
-template <class Policy, Kernel Kind, int Width, int Tiles>
-const void* kernel_if(const Plan& plan) {
-  if constexpr (is_built(Kind, Width, Tiles, Policy::Tile::kBytes, Policy::kTerms)) {
-    if (plan.kernel != Kind || plan.width != Width || plan.tiles != Tiles) return nullptr;
-    if constexpr (Kind == Kernel::kWarp) {
-      return reinterpret_cast<const void*>(warp_kernel<Policy, Width, Tiles>);
-    } else {
-      return reinterpret_cast<const void*>(warpgroup_kernel<Policy, Width, Tiles>);
-    }
-  }
-  return nullptr;
-}
-
-template <class Policy, int... Widths>
+template <class Policy, int Width = 8>
 const void* find_kernel(const Plan& plan) {
-  for (const void* kernel : {kernel_if<Policy, Kernel::kWarp, Widths, 1>(plan)...,
-                             kernel_if<Policy, Kernel::kWarp, Widths, 2>(plan)...,
-                             kernel_if<Policy, Kernel::kWarpgroup, Widths, 1>(plan)...,
-                             kernel_if<Policy, Kernel::kWarpgroup, Widths, 2>(plan)...}) {
-    if (kernel) return kernel;
+  constexpr bool kGrouped = Policy::kGroupSteps > 0;
+  if constexpr (Width <= widest(Kernel::kWarp, kGrouped)) {
+    if (plan.width == Width && plan.kernel == Kernel::kWarp)
+      return reinterpret_cast<const void*>(warp_kernel<Policy, Width>);
+  }
+  if constexpr (Width <= widest(Kernel::kWarpgroup, kGrouped)) {
+    if (plan.width == Width && plan.kernel == Kernel::kWarpgroup)
+      return reinterpret_cast<const void*>(warpgroup_kernel<Policy, Width>);
+    return find_kernel<Policy, 2 * Width>(plan);
   }
   return nullptr;
 }
@@ -41,10 +32,16 @@ void decode_on_host(const void* tile, float* values) {
     for (int step = 0; step < kSteps; ++step) {
       uint32_t a[Policy::kTerms][4];
       Policy::decode(packed, step, a);
+      float2 factors[Policy::kTerms];
+      std::fill_n(factors, Policy::kTerms, float2{1, 1});
+      if constexpr (Policy::kGroupSteps > 0) Policy::factors(packed, step, factors);
       for (int i = 0; i < 8; ++i) {
         const int reg = i / 2, half = i % 2;
         double sum = 0;
-        for (const auto& term : a) sum += to_float<typename Policy::Type>(term[reg], half);
+        for (int term = 0; term < Policy::kTerms; ++term) {
+          sum += double{to_float<typename Policy::Type>(a[term][reg], half)} *
+                 (reg % 2 ? factors[term].y : factors[term].x);
+        }
         values[(lane / 4 * 2 + reg % 2) * kChunkK + 16 * step + reg / 2 * 8 + lane % 4 * 2 + half] =
             sum * Policy::kLift;
       }
@@ -54,7 +51,7 @@ void decode_on_host(const void* tile, float* values) {
 
 template <class Policy>
 Variant variant_of(int activation_terms) {
-  return {Policy::Tile::kBytes, Policy::kTerms, activation_terms, find_kernel<Policy, 8, 16, 32, 64>,
+  return {Policy::Tile::kBytes, Policy::kGroupSteps > 0, activation_terms, find_kernel<Policy>,
           decode_on_host<Policy>};
 }
 
@@ -68,8 +65,8 @@ Format format_of(std::string_view name) {
 
 template <class Codes, class Side>
 Format integer_format(std::string_view name) {
-  using Rounded = Integers<Codes, Side, false>;
-  return format_of<Rounded, Rounded, Integers<Codes, Side, true>>(name);
+  using Rounded = RoundedIntegers<Codes, Side>;
+  return format_of<Rounded, Rounded, GroupedIntegers<Codes, Side>>(name);
 }
 
 }  // namespace jax_nvfp4

@@ -22,20 +22,14 @@ __global__ void __launch_bounds__(kSm90aMark) marker_kernel() {}
 __global__ void __launch_bounds__(32) marker_kernel() {}
 #endif
 
-// Row r of `x` becomes rows 2r and 2r + 1 of `terms`, whose sum keeps 17 bits of a float32, and all of a
-// float16.
-__global__ void split_kernel(const void* x, Dtype dtype, uint32_t* terms, int pairs) {
+// Row r of `x` becomes rows 2r and 2r + 1 of `terms`.
+__global__ void split_kernel(const void* x, Source source, uint2* terms, int fours) {
   ptx::let_next_kernel_start();
-  const int pair = blockIdx.x * blockDim.x + threadIdx.x;
-  if (pair >= pairs) return;
-  const int64_t row = int64_t{blockIdx.y} * pairs;
-  const float2 values = dtype == Dtype::kF32 ? static_cast<const float2*>(x)[row + pair]
-                                             : __half22float2(static_cast<const __half2*>(x)[row + pair]);
-  const Terms split = split_to_bf16(values.x, values.y);
-  // An infinity less itself is NaN, which must not spoil the infinity.
-  const uint32_t finite = (isinf(values.x) ? 0 : 0x0000FFFFu) | (isinf(values.y) ? 0 : 0xFFFF0000u);
-  terms[2 * row + pair] = split.high;
-  terms[2 * row + pairs + pair] = split.low & finite;
+  const int four = blockIdx.x * blockDim.x + threadIdx.x;
+  if (four >= fours) return;
+  const int64_t row = int64_t{blockIdx.y} * fours;
+  split_four(load_four(x, source, 4 * (row + four)), source, terms + 2 * row + four,
+             terms + 2 * row + fours + four);
 }
 
 cudaError_t describe_activations(const Params& p, int width, CUtensorMap* map) {
@@ -94,13 +88,14 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
   config.attrs = attributes;
 
   p.columns = problem.columns;
-  p.paired = variant.activation_terms == 2;
-  if (p.paired) {
-    int pairs = p.k / 2;
-    void* arguments[] = {&p.x, &x_dtype, &scratch, &pairs};
+  p.source = !problem.paired ? Source::kReady : x_dtype == Dtype::kF16 ? Source::kF16 : Source::kF32;
+  if (problem.paired && !splits_activations(problem, plan)) {
+    int fours = p.k / 4;
+    void* arguments[] = {&p.x, &p.source, &scratch, &fours};
     RETURN_IF_ERROR(
-        cudaLaunchKernel(split_kernel, dim3(ceil_div(pairs, 256), rows), 256, arguments, 0, stream));
+        cudaLaunchKernel(split_kernel, dim3(ceil_div(fours, 128), rows), 128, arguments, 0, stream));
     p.x = scratch;
+    p.source = Source::kPreviousKernel;
     if (gpu.dependent_launch) {
       attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
@@ -110,30 +105,33 @@ cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dty
   const int chunks = ceil_div(p.k, kChunkK), column_blocks = ceil_div(p.columns, plan.width);
   const Runs segment_chunks = Runs::of(chunks, plan.segments);
   if (plan.kernel == Kernel::kWarp) {
-    WarpWork work = {segment_chunks, chunks, plan.stages,
-                     stage_bytes(problem, plan) / (plan.teams * plan.segments)};
+    WarpWork work = {segment_chunks, chunks, plan.stages, stage_bytes(problem, plan)};
     config.gridDim = dim3(plan.groups, column_blocks);
     config.blockDim = dim3(32, plan.segments, plan.teams);
     void* arguments[] = {&p, &work};
     return cudaLaunchKernelExC(&config, kernel, arguments);
   }
 
+  const int cluster = plan.segments / plan.parts;
   WarpgroupWork work = {segment_chunks,
                         Runs::of(ceil_div(p.n, kBlockN), plan.groups),
+                        Divisor::of(plan.segments),
+                        Divisor::of(plan.parts),
+                        Divisor::of(cluster),
                         chunks,
-                        plan.segments,
                         plan.stages,
-                        4 * plan.teams,
-                        ceil_div(1 << 16, plan.segments),
+                        4 * plan.teams * plan.parts,
+                        producers(problem, plan),
                         stage_bytes(problem, plan) - plan.width * kChunkRowBytes,
-                        inbox_bytes(plan)};
-  CUtensorMap x;
-  RETURN_IF_ERROR(describe_activations(p, plan.width, &x));
-  config.gridDim = dim3(plan.groups * plan.segments, column_blocks);
-  config.blockDim = threads(plan);
-  if (plan.segments > 1) {
+                        inbox_bytes(plan),
+                        part_bytes(problem, plan)};
+  CUtensorMap x = {};
+  if (!splits_activations(problem, plan)) RETURN_IF_ERROR(describe_activations(p, plan.width, &x));
+  config.gridDim = dim3(plan.groups * cluster, column_blocks);
+  config.blockDim = threads(problem, plan);
+  if (cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {unsigned(plan.segments), 1, 1};
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(cluster), 1, 1};
   }
   void* arguments[] = {&p, &work, &x};
   return cudaLaunchKernelExC(&config, kernel, arguments);

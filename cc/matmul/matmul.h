@@ -13,7 +13,8 @@ namespace jax_nvfp4 {
 
 // One format's kernels for one type of activations.
 struct Variant {
-  int tile_bytes, weight_terms;
+  int tile_bytes;
+  bool grouped;
   int activation_terms;                             // 2 where the activations first become pairs of bfloat16
   const void* (*kernel)(const Plan&);               // null for a tiling that is not built
   void (*decode)(const void* tile, float* values);  // the kernels' decoder, on the host: [16, 128]
@@ -30,13 +31,18 @@ struct Format {
 const Format* find_format(std::string_view name);
 
 constexpr Problem problem_of(const Variant& variant, int rows, int n, int k) {
-  return {n, k, rows * variant.activation_terms, variant.tile_bytes, variant.weight_terms};
+  return {n,
+          k,
+          rows * variant.activation_terms,
+          variant.activation_terms == 2,
+          variant.tile_bytes,
+          variant.grouped};
 }
 
 // The current device, and what the code loaded for it can do.
 cudaError_t current_gpu(Gpu* gpu);
 
-// Multiplies `p.x`, which is `[rows, k]` of `x_dtype`, and sets `p.columns` and `p.paired` itself. With two
+// Multiplies `p.x`, which is `[rows, k]` of `x_dtype`, and sets `p.columns` and `p.source` itself. With two
 // activation terms, `scratch` is bfloat16 `[2 * rows, k]`.
 cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch,
                    cudaStream_t stream);

@@ -21,15 +21,18 @@ struct Runs {
 // The kernels count inputs, outputs and tiles in 32 bits, and bytes in 64.
 constexpr int64_t kLargestSide = int64_t{1} << 29, kLargestWeight = int64_t{1} << 38;
 
+// Where the 16-bit columns of the MMA come from. All but the first make two adjacent columns of each row.
+enum class Source : int { kReady, kPreviousKernel, kF16, kF32 };
+
 struct Params {
-  const void* x;           // [columns, k], 16-bit
+  const void* x;           // [columns, k] and 16-bit, or [rows, k] where `source` names its type
   const uint8_t* weights;  // [blocks, chunks, 4 tiles]
   const float* scale;      // [1] or [n]
   const void* bias;        // [n], or null
   void* out;               // [rows, n]
-  int columns;             // of the MMA: the rows, or with `paired` two terms for each
+  int columns;             // of the MMA: the rows, or two terms for each
   int n, k;                // k is a multiple of 8
-  bool paired;             // x comes from the kernel before, and adjacent columns add up to a row
+  Source source;
   bool scale_per_output;
   Dtype bias_dtype, out_dtype;
 };

@@ -1,4 +1,4 @@
-// The `mma.sync` kernel: every GPU's portable path, and Hopper's for small calls, since it starts soonest.
+// The `mma.sync` kernel: the portable path, and Hopper's where a segment is longer than one run.
 //
 //   CTA:   team 0: outputs 0..16T     warp 0: segment 0 | warp 1: segment 1 | ...
 //          team 1: the next 16T       ...
@@ -20,7 +20,7 @@ struct WarpWork {
 };
 
 // Launched with a block of (32, segments, teams), and a grid of (groups, column blocks).
-template <class Format, int Width, int Tiles>
+template <class Format, int Width, int Tiles = warp_tiles(Format::Tile::kBytes)>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p, const WarpWork work) {
   static_assert(kTilesPerBlock % Tiles == 0, "a warp's tiles must be adjacent in memory");
   static_assert(kMaxWarpStages == 4, "the waits below go up to three pending groups");
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
   };
 
   // Weights need not wait for the kernel that writes paired activations.
-  const int early = p.paired ? work.stages : 1;
-  if (p.paired) {
+  const int early = p.source == Source::kPreviousKernel ? work.stages : 1;
+  if (p.source == Source::kPreviousKernel) {
 #pragma unroll 1
     for (int c = 1; c < early; ++c) copy_weights(c < chunks, ring + c * work.stage_bytes);
     ptx::wait_for_previous_kernel();
@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll
       for (int t = 0; t < Tiles; ++t) packed[t].load(ptx::shared_pointer(stage + t * kTileBytes), lane);
       uint32_t b[kFragments][4];  // two steps' worth
+      float4 unscaled[Tiles][Format::kTerms][kFragments] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -119,9 +120,20 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
           Format::decode(packed[t], step, a);
 #pragma unroll
           for (int i = 0; i < Format::kTerms * kFragments; ++i) {
-            const int f = i % kFragments;
-            ptx::mma<typename Format::Type>(sums[t][f], a[i / kFragments], b[f][step % 2 * 2],
-                                            b[f][step % 2 * 2 + 1]);
+            const int term = i / kFragments, f = i % kFragments;
+            ptx::mma<typename Format::Type>(Format::kGroupSteps ? unscaled[t][term][f] : sums[t][f], a[term],
+                                            b[f][step % 2 * 2], b[f][step % 2 * 2 + 1]);
+          }
+          if constexpr (Format::kGroupSteps > 0) {
+            if ((step + 1) % Format::kGroupSteps) continue;
+            float2 factors[Format::kTerms];
+            Format::factors(packed[t], step, factors);
+#pragma unroll
+            for (int i = 0; i < Format::kTerms * kFragments; ++i) {
+              float4& group = unscaled[t][i / kFragments][i % kFragments];
+              add_scaled(sums[t][i % kFragments], group, factors[i / kFragments]);
+              group = {};
+            }
           }
         }
       }

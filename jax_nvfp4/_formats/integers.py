@@ -38,6 +38,20 @@ def _factors_minima(side: jax.Array) -> tuple[jax.Array, jax.Array]:
     return d * (side[..., 2:] & 0xFF).astype(jnp.float32), -dmin * (side[..., 2:] >> 8).astype(jnp.float32)
 
 
+class _LookedUp(Format):
+    """The decoder looks up half a word at a time, so each half holds two whole pairs."""
+
+    @staticmethod
+    def _swap(registers: jax.Array) -> jax.Array:
+        return registers.reshape(*registers.shape[:-2], 8, 2, 2, 2).swapaxes(-1, -3).reshape(registers.shape)
+
+    def _pack_lanes(self, registers: jax.Array) -> jax.Array:
+        return super()._pack_lanes(self._swap(registers))
+
+    def _unpack_lanes(self, words: jax.Array) -> jax.Array:
+        return self._swap(super()._unpack_lanes(words))
+
+
 def _format(name: str, bits: int, units: int, read_side: _Side, table: np.ndarray | None = None) -> Format:
     def decode(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
         steps, offsets = read_side(side)
@@ -48,7 +62,7 @@ def _format(name: str, bits: int, units: int, read_side: _Side, table: np.ndarra
             levels -= 2 ** (bits - 1)
         return levels * per_input(steps) * scale
 
-    return Format(name, bits, units, decode)
+    return (Format if table is None else _LookedUp)(name, bits, units, decode)
 
 
 Q4_0 = _format("Q4_0", 4, 4, _steps)
