@@ -78,7 +78,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${host_sources})
 target_include_directories(_native SYSTEM PRIVATE "${ffi_include}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(_native PRIVATE JAX_NVFP4_ARCHITECTURES="${architectures}"
                                            JAX_NVFP4_JAXLIB_VERSION="${jaxlib_version}")
-target_compile_options(_native PRIVATE -Wall -Wextra)
+# Without contraction, the cost model ranks plans alike on every host.
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers -ffp-contract=off)
 target_link_libraries(_native PRIVATE kernels)
 # Keep this copy of the CUDA runtime apart from the one that JAX loads.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

@@ -1,8 +1,8 @@
-// Times every launch plan for some problems, to show how far `choose_plan` is from the best one.
+// Times the launch plans for some problems, to show how far `choose_plan` is from the best one.
 //
-// Reads lines of "format dtype n k rows [segments]" and writes CSV. Plans with the same segments must agree
-// bit for bit, and the first of them must agree with the host's decoder. With --check it times nothing and
-// allocates nothing spare, which suits compute-sanitizer.
+// Reads lines of "format dtype n k rows [segments...]" and writes CSV. Plans with the same segments must
+// agree bit for bit, and the first of them must agree with the host's decoder. With --check it times nothing
+// and allocates nothing spare, which suits compute-sanitizer.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -15,25 +15,23 @@
 #include <set>
 #include <sstream>
 
+#include "cost.h"
 #include "matmul/matmul.h"
 
 using namespace jax_nvfp4;
 
-#define CHECK(call)                                           \
-  if (const cudaError_t error = (call); error != cudaSuccess) \
-  std::fprintf(stderr, "%s: %s\n", #call, cudaGetErrorString(error)), std::exit(1)
-
 namespace {
 
 constexpr size_t kWorkingSet = 400e6;
+constexpr double kHopeless = 1.5;  // times the chosen plan's cost, beyond which a plan is not timed
 
 __host__ __device__ uint32_t mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x7FEB352Du, x = (x ^ x >> 15) * 0x846CA68Bu;
   return x ^ x >> 16;
 }
 
-// Without bit 14, no float16 or bfloat16 is infinite.
-__host__ __device__ uint32_t weight_word(size_t i) { return mix(i) & 0xBFFFBFFF; }
+// Without each byte's bit 6, no scale or weight is huge.
+__host__ __device__ uint32_t weight_word(size_t i) { return mix(i) & 0xBFBFBFBF; }
 __host__ __device__ float activation(size_t i) { return (int(mix(~i) % 509) - 254) / 128.0f; }
 
 __global__ void fill_weights(uint32_t* words, size_t count, size_t period) {
@@ -58,7 +56,7 @@ __global__ void add_hashes(const uint32_t* words, size_t count, uint32_t* hash) 
 
 struct Buffer {
   uint8_t* data;
-  explicit Buffer(size_t bytes) { CHECK(cudaMalloc(&data, bytes)); }
+  explicit Buffer(size_t bytes) { check(cudaMalloc(&data, bytes)); }
   ~Buffer() { cudaFree(data); }
 };
 
@@ -77,7 +75,7 @@ double error_of(const Variant& variant, const Params& p, int rows) {
       if (k < p.k) sums[i / kChunkK] += double{values[i]} * activation(size_t(rows - 1) * p.k + k);
     }
   }
-  CHECK(cudaMemcpy(got.data(), static_cast<float*>(p.out) + size_t(rows) * p.n - outputs, 4 * outputs,
+  check(cudaMemcpy(got.data(), static_cast<float*>(p.out.data) + size_t(rows) * p.n - outputs, 4 * outputs,
                    cudaMemcpyDefault));
   double error = 0, norm = 0;
   for (int i = 0; i < outputs; ++i) error += std::pow(got[i] - sums[i], 2), norm += sums[i] * sums[i];
@@ -90,17 +88,17 @@ float microseconds(cudaStream_t stream, int calls, Launch launch) {
   cudaGraph_t graph;
   cudaGraphExec_t program;
   cudaEvent_t start, end;
-  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   for (int i = 0; i < calls; ++i) launch(i);
-  CHECK(cudaStreamEndCapture(stream, &graph));
-  CHECK(cudaGraphInstantiate(&program, graph));
+  check(cudaStreamEndCapture(stream, &graph));
+  check(cudaGraphInstantiate(&program, graph));
   cudaEventCreate(&start), cudaEventCreate(&end);
   for (int i = 0; i <= kReplays; ++i) {
-    CHECK(cudaGraphLaunch(program, stream));
+    check(cudaGraphLaunch(program, stream));
     if (i == 0) cudaEventRecord(start, stream);
   }
   cudaEventRecord(end, stream);
-  CHECK(cudaEventSynchronize(end));
+  check(cudaEventSynchronize(end));
   float milliseconds;
   cudaEventElapsedTime(&milliseconds, start, end);
   cudaEventDestroy(start), cudaEventDestroy(end), cudaGraphExecDestroy(program), cudaGraphDestroy(graph);
@@ -113,14 +111,13 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
   int n = 0, k = 0, rows = 0;
   std::istringstream fields(line);
   fields >> name >> type >> n >> k >> rows;
-  if (!find_format(name) || n < 1 || k < 8 || k % 8 || rows < 1)
-    return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
+  if (n < 1 || k < 8 || k % 8 || rows < 1) return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
   std::set<int> splits;
   for (int segments; fields >> segments;) splits.insert(segments);
   const Dtype dtype = type == "f32" ? Dtype::kF32 : type == "f16" ? Dtype::kF16 : Dtype::kBf16;
-  const Variant& variant = (*find_format(name))[dtype];
+  const Variant& variant = find_format(name)[dtype];
   const Problem problem = problem_of(variant, rows, n, k);
-  const Plan chosen = choose_plan(problem, gpu);
+  const Plan chosen = choose_plan(problem, gpu, choose_segments(n, k, variant.tile_bytes)).value();
   splits.insert(chosen.segments);
 
   const size_t bytes =
@@ -133,37 +130,45 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
       reinterpret_cast<uint32_t*>(weights.data), copies * bytes / 4, bytes / 4);
   fill_activations<<<ceil_div(inputs, 256), 256, 0, stream>>>(x.data, dtype, inputs);
   const float one = 1;
-  CHECK(cudaMemcpy(scale.data, &one, 4, cudaMemcpyDefault));
+  check(cudaMemcpy(scale.data, &one, 4, cudaMemcpyDefault));
 
   int wrong = 0;
   std::map<int, uint32_t> hashes;
   const auto measure = [&](const Plan& plan, bool is_chosen) {
-    Params p = {x.data, weights.data, reinterpret_cast<float*>(scale.data), nullptr, out.data, 0, n, k};
-    p.out_dtype = Dtype::kF32;
+    Params p = {};
+    p.x = {x.data, dtype}, p.out = {out.data, Dtype::kF32}, p.n = n, p.k = k;
+    const auto launch = [&](int copy) {
+      Queue queue(stream, gpu);
+      p.w = {weights.data + copy * bytes, reinterpret_cast<float*>(scale.data), false};
+      launch_plan(queue, variant, plan, rows, p, nullptr, {nullptr, scratch.data, nullptr});
+    };
     cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream), cudaMemsetAsync(hash.data, 0, 4, stream);
-    CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
+    launch(0);
     add_hashes<<<128, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs,
                                         reinterpret_cast<uint32_t*>(hash.data));
     uint32_t bits;
-    CHECK(cudaMemcpy(&bits, hash.data, 4, cudaMemcpyDefault));
+    check(cudaMemcpy(&bits, hash.data, 4, cudaMemcpyDefault));
     const auto [known, first] = hashes.emplace(plan.segments, bits);
     const bool right = first ? error_of(variant, p, rows) < 1e-4 : known->second == bits;
     wrong += !right;
-    p.out_dtype = dtype;
-    const float time = !timed ? 0 : microseconds(stream, copies, [&](int i) {
-      p.weights = weights.data + i * bytes;
-      CHECK(matmul(variant, plan, gpu, dtype, rows, p, scratch.data, stream));
-    });
-    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k,
-                rows, plan.kernel == Kernel::kWarp ? "warp" : "warpgroup", plan.segments, plan.parts,
+    p.out.dtype = dtype;
+    const float time =
+        timed ? microseconds(stream, std::max<int>(3, copies / ceil_div(rows, 128)), launch) : 0;
+    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k,
+                rows, kKernelNames[static_cast<int>(plan.kernel)], plan.segments, plan.parts, plan.width,
                 plan.teams, plan.groups, plan.stages, shared_bytes(problem, plan), is_chosen, right, bits,
                 time);
   };
   measure(chosen, true);
   for (int segments : splits) {
     if (segments > ceil_div(k, kChunkK)) continue;
-    for (Kernel kernel : {Kernel::kWarp, Kernel::kWarpgroup}) {
-      for (const Plan& plan : candidates(problem, gpu, kernel, segments)) measure(plan, false);
+    for (Kernel kernel : {Kernel::kWarp, Kernel::kWarpgroup, Kernel::kWide}) {
+      for (const Plan& plan : candidates(problem, gpu, kernel, segments)) {
+        const bool hopeless = kernel == Kernel::kWarp ? rows > 16
+                                                      : nanoseconds(problem, plan, gpu) >
+                                                            kHopeless * nanoseconds(problem, chosen, gpu);
+        if (!timed || !hopeless) measure(plan, false);
+      }
     }
   }
   std::fflush(stdout);
@@ -174,11 +179,11 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
 
 int main(int argc, char** argv) {
   const bool timed = argc < 2 || std::strcmp(argv[1], "--check") != 0;
-  Gpu gpu;
+  const Gpu gpu = current_gpu();
   cudaStream_t stream;
-  CHECK(current_gpu(&gpu));
-  CHECK(cudaStreamCreate(&stream));
-  std::puts("format,dtype,n,k,rows,kernel,segments,parts,teams,groups,stages,shared,chosen,right,hash,us");
+  check(cudaStreamCreate(&stream));
+  std::puts(
+      "format,dtype,n,k,rows,kernel,segments,parts,width,teams,groups,stages,shared,chosen,right,hash,us");
   int wrong = 0;
   for (std::string line; std::getline(std::cin, line);) wrong += sweep(line, gpu, stream, timed);
   if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);

@@ -13,6 +13,8 @@ constexpr int kPaddedRowBytes = kChunkRowBytes + 16;  // the same, where `ldmatr
 constexpr int kFragmentBytes = 32 * 16;               // a warp's sums for 16 outputs and 8 rows
 constexpr int kSwizzleBytes = 1024;                   // after which the activations' swizzle repeats
 
+constexpr int kNormPiece = 32 * 8;  // features whose squares one warp adds up
+
 template <class Int>
 constexpr Int ceil_div(Int a, int b) {
   return (a + b - 1) / b;

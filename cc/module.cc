@@ -1,4 +1,4 @@
-// The Python module: the handlers' capsules, what was built, and the host's view of the kernels for the
+// The Python module: the handler's capsule, what was built, and the host's view of the kernels for the
 // tests.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -7,7 +7,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "handlers.h"
+#include "attention/attention.h"
+#include "gemv/e2m1.cuh"
+#include "handler.h"
 #include "matmul/matmul.h"
 
 namespace jax_nvfp4 {
@@ -19,18 +21,20 @@ using namespace nb::literals;
 constexpr int kInterface = 1;  // `_INTERFACE` in jax_nvfp4/_extension.py
 
 const Variant& variant_named(std::string_view format_name, std::string_view dtype) {
-  const Format* format = find_format(format_name);
-  if (!format) throw std::invalid_argument("no kernel for the format '" + std::string(format_name) + "'");
-  if (dtype == "bfloat16") return (*format)[Dtype::kBf16];
-  if (dtype == "float16") return (*format)[Dtype::kF16];
-  if (dtype == "float32") return (*format)[Dtype::kF32];
+  const Format& format = find_format(format_name);
+  if (dtype == "bfloat16") return format[Dtype::kBf16];
+  if (dtype == "float16") return format[Dtype::kF16];
+  if (dtype == "float32") return format[Dtype::kF32];
   throw std::invalid_argument("no kernel for activations of " + std::string(dtype));
 }
 
 nb::dict describe_gpu() {
   Gpu gpu;
-  if (const cudaError_t error = current_gpu(&gpu); error != cudaSuccess)
+  try {
+    gpu = current_gpu();
+  } catch (const CudaError& error) {
     throw std::runtime_error(explain(error));
+  }
   nb::dict result;
   result["sms"] = gpu.sms;
   result["shared_bytes"] = gpu.shared_bytes;
@@ -38,15 +42,19 @@ nb::dict describe_gpu() {
   return result;
 }
 
-nb::dict describe_plan(std::string_view format, std::string_view dtype, int rows, int n, int k, int sms,
-                       int shared_limit, bool wgmma) {
+nb::object describe_plan(std::string_view format, std::string_view dtype, int rows, int n, int k, int sms,
+                         int shared_limit, bool wgmma, bool norm, int head_dim) {
   if (rows < 1 || n < 1 || k < 1 || sms < 1)
     throw std::invalid_argument("rows, n, k and sms must be positive");
   const Variant& variant = variant_named(format, dtype);
-  const Problem problem = problem_of(variant, rows, n, k);
-  const Plan plan = choose_plan(problem, {sms, shared_limit, wgmma, wgmma});
+  const Problem problem = problem_of(variant, rows, n, k, norm, head_dim);
+  const auto chosen =
+      choose_plan(problem, {sms, shared_limit, wgmma, wgmma}, choose_segments(n, k, variant.tile_bytes));
+  if (!chosen || (head_dim && !variant.finishes_heads)) return nb::none();
+  const Plan& plan = *chosen;
   nb::dict result;
-  result["kernel"] = plan.kernel == Kernel::kWarp ? "mma.sync" : "wgmma";
+  result["kernel"] = kKernelNames[static_cast<int>(plan.kernel)];
+  result["normalizes"] = source_of(problem, plan) == Source::kNormalized;
   result["segments"] = plan.segments;
   result["width"] = plan.width;
   result["parts"] = plan.parts;
@@ -55,7 +63,7 @@ nb::dict describe_plan(std::string_view format, std::string_view dtype, int rows
   result["stages"] = plan.stages;
   result["threads"] = threads(problem, plan);
   result["shared_bytes"] = shared_bytes(problem, plan);
-  result["built"] = variant.kernel(plan) != nullptr;
+  result["built"] = variant.kernel(plan, head_dim) != nullptr;
   return result;
 }
 
@@ -77,17 +85,18 @@ NB_MODULE(_native, m) {
   m.attr("ARCHITECTURES") = JAX_NVFP4_ARCHITECTURES;
   m.attr("JAXLIB_VERSION") = JAX_NVFP4_JAXLIB_VERSION;
   m.attr("CUDA_VERSION") = CUDART_VERSION;
-  m.def("handlers", [] {
-    nb::dict handlers;
-    handlers["jax_nvfp4_matmul"] = nb::capsule(reinterpret_cast<void*>(JaxNvfp4Matmul));
-    return handlers;
-  });
+  m.attr("PROJECTED_ROWS") = kProjectedRows;
+  m.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(JaxNvfp4Handler)); });
+  m.def("span_tokens", span_tokens);
+  m.def("partial_floats", partial_floats);
   m.def("activation_terms", [](std::string_view format, std::string_view dtype) {
     return variant_named(format, dtype).activation_terms;
   });
   m.def("gpu", describe_gpu);
   m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "sms"_a, "shared_bytes"_a,
-        "wgmma"_a);
+        "wgmma"_a, "norm"_a = false, "head_dim"_a = 0);
+  m.def("e2m1_dot",
+        [](uint64_t a, uint64_t b) { return VectorBlock(bit_cast<uint2>(b)).dot(bit_cast<uint2>(a)) / 4; });
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());
 }
 

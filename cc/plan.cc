@@ -1,36 +1,57 @@
 #include "plan.h"
 
+#include <map>
+#include <mutex>
 #include <set>
-namespace jax_nvfp4 {
+#include <tuple>
 
-int choose_segments(int n, int k, int) {
-  const int chunks = ceil_div(k, kChunkK);
-  return std::min({std::max(n >= 16384 ? 1 : 4, ceil_div(chunks, kLongestRun)), chunks, kMaxSegments});
+#include "cost.h"
+
+namespace jax_nvfp4 {
+namespace {
+
+// The GPU for which K is split, whichever runs the kernel.
+constexpr Gpu kHopper = {132, 232448, true, true};
+
+// Widths that hold the columns, or an equal share of them.
+std::vector<int> widths_for(const Problem& problem, Kernel kernel) {
+  std::vector<int> widths;
+  for (int width : kWidths) {
+    if (!is_built(kernel, width, problem.grouped, problem.heavy)) continue;
+    if (!widths.empty() && widths.back() < std::min(problem.columns / 4, 32)) widths.pop_back();
+    widths.push_back(width);
+    if (width >= problem.columns) break;
+  }
+  return widths;
 }
 
-std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kernel, int segments) {
-  const int blocks = ceil_div(problem.n, kBlockN), run = ceil_div(ceil_div(problem.k, kChunkK), segments);
-  int width = 8;
-  while (width < std::min(problem.columns, widest(kernel, problem.grouped))) width *= 2;
+std::vector<Plan> warp_plans(const Problem& problem, int segments) {
+  const int teams = ceil_div(4, segments),
+            groups = ceil_div(problem.n, teams * warp_tiles(problem.tile_bytes) * kTileN);
   std::vector<Plan> plans;
-  if (kernel == Kernel::kWarp) {
-    const int teams = ceil_div(4, segments);
-    Plan plan = {kernel, segments, segments,
-                 width,  teams,    ceil_div(problem.n, teams * warp_tiles(problem.tile_bytes) * kTileN),
-                 3};
-    while (shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
-    return {plan};
+  for (int width = problem.columns > 8 ? 16 : 8; width >= 8 && !problem.head_dim; width /= 2) {
+    for (int stages = 3; stages > 0; --stages)
+      plans.push_back({Kernel::kWarp, segments, segments, width, teams, groups, stages});
   }
-  if (!gpu.wgmma || run > kLongestRun) return plans;
-  for (int parts = 1; parts <= kMaxWarpgroups; ++parts) {
-    for (int teams = 1; segments % parts == 0 && teams * parts <= kMaxWarpgroups; ++teams) {
-      const int fewest = ceil_div(blocks, teams), wave = std::max(1, gpu.sms * parts / segments);
-      for (int groups : std::set{fewest, std::min(blocks, ceil_div(fewest, wave) * wave)}) {
-        if (ceil_div(blocks, groups) < teams) continue;
-        const auto cap = [&](int stages) { return std::min(stages, std::max(2, run)); };
-        for (int stages : std::set{cap(2), cap(3), cap(4), cap(6)}) {
-          const Plan plan = {kernel, segments, parts, width, teams, groups, stages};
-          if (shared_bytes(problem, plan) <= gpu.shared_bytes) plans.push_back(plan);
+  return plans;
+}
+
+std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int segments) {
+  const int blocks = ceil_div(problem.n, kBlockN), run = std::max(2, run_of(problem, segments));
+  std::vector<Plan> plans;
+  for (int width : widths_for(problem, Kernel::kWarpgroup)) {
+    for (int parts = ceil_div(segments, kMaxCluster); parts <= most_warpgroups(width); ++parts) {
+      for (int teams = 1; segments % parts == 0 && teams * parts <= most_warpgroups(width); ++teams) {
+        if (problem.head_dim && teams * kBlockN != problem.head_dim) continue;
+        // The fewest groups, or as many as fill the last wave, some of them a block short.
+        const int fewest = ceil_div(blocks, teams), wave = std::max(1, gpu.sms * parts / segments);
+        const bool spread = !problem.head_dim && problem.columns <= width;
+        for (int groups :
+             std::set{fewest, spread ? std::min(blocks, ceil_div(fewest, wave) * wave) : fewest}) {
+          for (int stages : std::set{2, std::min(run, 3), std::min(run, 4), std::min(run, 6)}) {
+            if (ceil_div(blocks, groups) == teams)
+              plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages});
+          }
         }
       }
     }
@@ -38,10 +59,90 @@ std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kern
   return plans;
 }
 
-Plan choose_plan(const Problem& problem, const Gpu& gpu) {
-  const int segments = choose_segments(problem.n, problem.k, problem.tile_bytes);
-  const auto plans = candidates(problem, gpu, Kernel::kWarpgroup, segments);
-  return plans.empty() ? candidates(problem, gpu, Kernel::kWarp, segments)[0] : plans.back();
+std::vector<Plan> wide_plans(const Problem& problem, const Gpu& gpu, int segments) {
+  std::vector<Plan> plans;
+  for (int width : widths_for(problem, Kernel::kWide)) {
+    if (problem.columns <= 32 || (width > kWidestTotal && segments > 1)) continue;
+    for (int teams = std::max(1, problem.head_dim / kBlockN); teams <= kWideTeams; ++teams) {
+      Plan plan = {Kernel::kWide, segments, 1, width, teams, ceil_div(problem.n, teams * kBlockN),
+                   kMaxStages / 2};
+      while (plan.stages > 2 && shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
+      plans.push_back(plan);
+    }
+  }
+  return plans;
+}
+
+std::optional<Plan> fastest(const Problem& problem, const Gpu& gpu, int segments) {
+  std::optional<Plan> best;
+  double least = 0;
+  for (Kernel kernel : {Kernel::kWarpgroup, Kernel::kWide}) {
+    for (const Plan& plan : candidates(problem, gpu, kernel, segments)) {
+      const double time = nanoseconds(problem, plan, gpu);
+      if (!best || time < least) best = plan, least = time;
+    }
+  }
+  return best;
+}
+
+// A split serves every row count. Few rows matter most, and many would rather have few segments.
+int search_segments(int n, int k, int tile_bytes) {
+  constexpr struct {
+    int rows, head_dim;
+    double weight;
+  } kUses[] = {{8, 0, 1}, {64, 0, 0.3}, {8, 128, 0.1}};
+  int best = std::min(ceil_div(k, kChunkK), kMaxSegments);
+  double least = 0;
+  for (int segments : {1, 2, 3, 4, 6, 8, 12, 16}) {
+    if (segments > ceil_div(k, kChunkK) || run_of({n, k}, segments) > kLongestRun) continue;
+    double time = 0;
+    for (const auto& use : kUses) {
+      const Problem problem = {n, k, use.rows, false, tile_bytes, false, false, false, use.head_dim};
+      const auto plan = fastest(problem, kHopper, segments);
+      time += use.weight * (plan ? nanoseconds(problem, *plan, kHopper) : 2 * time);  // heads may have none
+    }
+    if (least == 0 || time < least) best = segments, least = time;
+  }
+  return best;
+}
+
+// A search takes longer than the kernel, and calls outside a CUDA graph repeat it.
+template <class Key, class Search>
+auto remembered(const Key& key, Search search) {
+  constexpr size_t kMostEntries = 1 << 14;
+  static std::mutex mutex;
+  static std::map<Key, decltype(search())> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  if (known.size() == kMostEntries) known.clear();
+  return known[key] = search();
+}
+
+}  // namespace
+
+int choose_segments(int n, int k, int tile_bytes) {
+  return remembered(std::tuple(n, k, tile_bytes), [&] { return search_segments(n, k, tile_bytes); });
+}
+
+std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kernel, int segments) {
+  if (kernel != Kernel::kWarp && (!gpu.wgmma || run_of(problem, segments) > kLongestRun)) return {};
+  std::vector<Plan> plans = kernel == Kernel::kWarp        ? warp_plans(problem, segments)
+                            : kernel == Kernel::kWarpgroup ? warpgroup_plans(problem, gpu, segments)
+                                                           : wide_plans(problem, gpu, segments);
+  const auto too_large = [&](const Plan& plan) { return shared_bytes(problem, plan) > gpu.shared_bytes; };
+  plans.erase(std::remove_if(plans.begin(), plans.end(), too_large), plans.end());
+  if (kernel == Kernel::kWarp && !plans.empty()) plans.resize(1);  // they are in order of preference
+  return plans;
+}
+
+std::optional<Plan> choose_plan(const Problem& p, const Gpu& gpu, int segments) {
+  const std::tuple key(p.n, p.k, p.columns, p.paired, p.tile_bytes, p.grouped, p.heavy, p.norm, p.head_dim,
+                       gpu.sms, gpu.shared_bytes, gpu.wgmma, segments);
+  return remembered(key, [&] {
+    if (const auto plan = fastest(p, gpu, segments)) return plan;
+    const auto portable = candidates(p, gpu, Kernel::kWarp, segments);
+    return portable.empty() ? std::nullopt : std::optional(portable[0]);
+  });
 }
 
 }  // namespace jax_nvfp4

@@ -3,30 +3,33 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "geometry.h"
+#include "gpu.h"
 #include "matmul/params.h"
 
 namespace jax_nvfp4 {
 
-constexpr int kMaxSegments = 8;    // the largest portable cluster
-constexpr int kMaxStages = 16;     // of the warpgroup kernel
-constexpr int kMaxWarpgroups = 4;  // what the register file allows beside the producers
+constexpr int kMaxCluster = 8;  // the largest portable one
+constexpr int kMaxSegments = 16;
+constexpr int kMaxStages = 16;
+constexpr int kBarrierBytes = 8 * (2 * kMaxStages + 2);
 constexpr int kMaxWarpStages = 4;
-constexpr int kMaxWarps = 16;     // of the warp kernel
-constexpr int kWidestSplit = 16;  // the most columns of terms that the warpgroup kernel makes by itself
+constexpr int kMaxWarps = kMaxSegments;  // of the warp kernel
+constexpr int kWideTeams = 2;
+constexpr int kWidestTotal = 192;  // beyond it, the wide kernel has no registers for a running total
+constexpr int kStagedColumns = 32;
+
+// What the warpgroup kernel does by itself, in place of a kernel before it. Every CTA repeats the work.
+constexpr int kWidestSplit = 16;  // columns of terms
+constexpr int kWidestNorm = 8, kLongestFusedNorm = 8192,
+              kMostNormalized = 16384;  // rows, features, and their product
 
 // The tensor cores truncate their sums, so a run's error grows with its length. This many chunks stay well
 // inside the accuracy that we promise.
 constexpr int kLongestRun = 64;
-
-struct Gpu {
-  int sms;
-  int shared_bytes;  // the most that one CTA may have
-  bool wgmma;        // whether the code that runs on it is sm_90a's
-  bool dependent_launch;
-};
 
 struct Problem {
   int n, k;
@@ -34,73 +37,115 @@ struct Problem {
   bool paired;  // whether there are two terms
   int tile_bytes;
   bool grouped;  // whether the format scales sums rather than weights
+  bool heavy;    // whether its decoded weights take twice the registers
+  bool norm;
+  int head_dim;  // zero, unless the kernel is to finish `fused_qkv`'s heads
 };
 
-enum class Kernel : int { kWarp, kWarpgroup };
+enum class Kernel : int { kWarp, kWarpgroup, kWide };
+constexpr const char* kKernelNames[] = {"warp", "warpgroup", "wide"};
 
 struct Plan {
   Kernel kernel;
   int segments;  // of K. The only field on which the result's bits depend.
-  int parts;     // segments per CTA; a cluster of CTAs holds them all
+  int parts;     // segments that a CTA computes side by side
   int width;     // columns per CTA
   int teams;     // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
-  int groups;    // clusters along N
+  int groups;    // of teams, along N
   int stages;    // chunks in flight
+
+  // CTAs that hold the segments between them.
+  constexpr int cluster() const { return kernel == Kernel::kWarpgroup ? segments / parts : 1; }
 };
+
+constexpr int kWidths[] = {8, 16, 32, 64, 96, 128, 192, 256};
+
+// Each width costs build time in every format, and some formats need the registers.
+constexpr bool is_built(Kernel kernel, int width, bool grouped, bool heavy) {
+  if (kernel == Kernel::kWarp) return width <= 16;
+  if (kernel == Kernel::kWarpgroup) return width <= (grouped ? 32 : heavy ? 64 : 128);
+  return width >= 64 && width <= (grouped ? 64 : heavy ? 128 : 256);
+}
+
+// What the register file allows the warpgroup kernel, beside the producers.
+constexpr int most_warpgroups(int width) { return width <= 64 ? 4 : 3; }
 
 // Per warp of the warp kernel. Two tiles share one read of the activations.
 constexpr int warp_tiles(int tile_bytes) { return tile_bytes < 2048 ? 2 : 1; }
 
-// Each width costs build time in every format, and a grouped format needs registers for its unscaled sums.
-constexpr int widest(Kernel kernel, bool grouped) { return kernel == Kernel::kWarp ? 16 : grouped ? 32 : 64; }
+constexpr Dtype normalized_dtype(Dtype x) { return x == Dtype::kF16 ? x : Dtype::kBf16; }
 
-// Whether the matmul kernel reads x as it is and makes the two terms, in place of a kernel before it.
-constexpr bool splits_activations(const Problem& problem, const Plan& plan) {
-  return problem.paired && plan.kernel == Kernel::kWarpgroup && problem.columns <= kWidestSplit;
+constexpr Source source_of(const Problem& problem, const Plan& plan) {
+  if (plan.kernel != Kernel::kWarpgroup || problem.columns > plan.width) return Source::kCopied;
+  if (problem.paired) return plan.width <= kWidestSplit ? Source::kSplit : Source::kCopied;
+  const bool small = plan.width == kWidestNorm && problem.k <= kLongestFusedNorm &&
+                     problem.columns * problem.k <= kMostNormalized;
+  return problem.norm && small ? Source::kNormalized : Source::kCopied;
+}
+
+// The longest segment, in chunks.
+constexpr int run_of(const Problem& problem, int segments) {
+  return ceil_div(ceil_div(problem.k, kChunkK), segments);
 }
 
 // Producer warps per part.
 constexpr int producers(const Problem& problem, const Plan& plan) {
-  return splits_activations(problem, plan) ? std::min(kMaxWarpgroups / plan.parts, plan.stages) : 1;
+  return source_of(problem, plan) == Source::kSplit ? std::min(4 / plan.parts, plan.stages) : 1;
 }
 
 constexpr int threads(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kWide) return 128 * (kWideTeams + 1);
   return plan.parts *
          (plan.kernel == Kernel::kWarp ? 32 * plan.teams : 128 * plan.teams + 32 * producers(problem, plan));
 }
 
-// Of one warp, which holds only the columns that exist; or of one part of the warpgroup kernel.
-constexpr int stage_bytes(const Problem& problem, const Plan& plan) {
-  if (plan.kernel == Kernel::kWarp) {
-    return warp_tiles(problem.tile_bytes) * problem.tile_bytes +
-           std::min(problem.columns, plan.width) * kPaddedRowBytes;
-  }
-  return plan.teams * kTilesPerBlock * problem.tile_bytes + plan.width * kChunkRowBytes;
+// Of one warp of the warp kernel, which holds only the columns that exist.
+constexpr int warp_stage_bytes(const Problem& problem, const Plan& plan) {
+  return warp_tiles(problem.tile_bytes) * problem.tile_bytes +
+         std::min(problem.columns, plan.width) * kPaddedRowBytes;
 }
 
-// Where a part receives the segments' sums for its share of the fragments.
-constexpr int inbox_bytes(const Plan& plan) {
+constexpr int weight_stage_bytes(const Problem& problem, const Plan& plan) {
+  return plan.teams * kTilesPerBlock * problem.tile_bytes;
+}
+
+// Chunks of activations that a part holds.
+constexpr int slots(const Problem& problem, const Plan& plan) {
+  return source_of(problem, plan) == Source::kNormalized ? run_of(problem, plan.segments) : plan.stages;
+}
+
+// Two columns' sums for `teams` blocks, padded against bank conflicts.
+constexpr int line_bytes(int teams) { return 8 * kBlockN * teams + 32; }
+
+// Where a part receives sums from other warps.
+constexpr int inbox_bytes(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kWide) return problem.head_dim ? kStagedColumns / 2 * line_bytes(plan.teams) : 0;
+  if (problem.head_dim)
+    return ceil_div(plan.width / 2, plan.cluster()) * plan.cluster() * line_bytes(plan.teams);
   const int fragments = plan.teams * kTilesPerBlock * plan.width / 8;
   return plan.segments == 1 ? 0 : ceil_div(fragments, plan.segments) * plan.segments * kFragmentBytes;
 }
 
 constexpr int part_bytes(const Problem& problem, const Plan& plan) {
-  constexpr int kBarrierBytes = 8 * (2 * kMaxStages + 1);
-  const int ring = plan.stages * stage_bytes(problem, plan);
-  if (plan.kernel == Kernel::kWarp) return plan.teams * ring;
-  return ceil_div(ring + inbox_bytes(plan) + kBarrierBytes, kSwizzleBytes) * kSwizzleBytes;
+  constexpr int kSquaresBytes = 4 * (kMostNormalized / kNormPiece + kWidestNorm);
+  if (plan.kernel == Kernel::kWarp) return plan.teams * plan.stages * warp_stage_bytes(problem, plan);
+  const int ring =
+      slots(problem, plan) * plan.width * kChunkRowBytes + plan.stages * weight_stage_bytes(problem, plan);
+  return ceil_div(ring + inbox_bytes(problem, plan) + kBarrierBytes + kSquaresBytes, kSwizzleBytes) *
+         kSwizzleBytes;
 }
 
 constexpr int shared_bytes(const Problem& problem, const Plan& plan) {
   return plan.parts * part_bytes(problem, plan);
 }
 
-// How K is split. It must never see the row count or the GPU.
+// How K is split. It reads N, K and the format's tile size, and never the row count or the GPU.
 int choose_segments(int n, int k, int tile_bytes);
 
 // The plans of one kernel that are worth considering for a split. None, if that kernel cannot keep its order.
 std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kernel, int segments);
 
-Plan choose_plan(const Problem& problem, const Gpu& gpu);
+// There is always one, except for heads: they then take a launch of their own.
+std::optional<Plan> choose_plan(const Problem& problem, const Gpu& gpu, int segments);
 
 }  // namespace jax_nvfp4

@@ -1,4 +1,4 @@
-// One small wrapper per instruction that moves data or synchronizes. Shared memory goes by 32-bit address.
+// One small wrapper per instruction, the tensor cores' aside. Shared memory goes by 32-bit address.
 #pragma once
 
 #include <cuda.h>
@@ -17,6 +17,13 @@ __device__ __forceinline__ uint8_t* shared_pointer(uint32_t address) {
 
 // A value that is the same in every lane, in a form that lets the compiler know it.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+// Keeps a global address in registers, where the compiler would work it out again in every turn of a loop.
+template <class Pointer>
+__device__ __forceinline__ void keep(Pointer*& pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
 
 // sm_80 and later.
 
@@ -41,6 +48,32 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row)
                : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// 16 bytes that nothing on this SM will read again.
+__device__ __forceinline__ uint4 load_once(const void* from) {
+  uint4 words;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+// Brings a line into the cache.
+__device__ __forceinline__ void touch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // `__syncthreads` for warps that come from different places in the code.
@@ -104,11 +137,12 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
       : "memory");
 }
 
-// The L2 policy for data that is read once.
-__device__ __forceinline__ uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
+// The L2 policy for data that is read `once`, or by several CTAs.
+__device__ __forceinline__ uint64_t cache_policy(bool once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
@@ -131,6 +165,17 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap* map, in
       "[%4];" ::"r"(to),
       "l"(map), "r"(x), "r"(y), "r"(barrier)
       : "memory");
+}
+
+// Sets a whole warpgroup's registers per thread. sm_90a only.
+template <int Count>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 __device__ __forceinline__ int cluster_index() {

@@ -1,23 +1,40 @@
 """Fast, row-invariant CUDA kernels for quantized LLM decode, as JAX primitives."""
 
+from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._convert import from_fp8, from_gguf, from_nvfp4, to_nvfp4
 from jax_nvfp4._io import load_weights
-from jax_nvfp4._ops.concatenate import concatenate
+from jax_nvfp4._ops.attention import paged_attention
+from jax_nvfp4._ops.chain import chain
+from jax_nvfp4._ops.concatenate import concatenate, interleave
 from jax_nvfp4._ops.decode import dequantize, embed
+from jax_nvfp4._ops.gemv import nvfp4_gemv
 from jax_nvfp4._ops.matmul import matmul
-from jax_nvfp4._quantize import quantize
+from jax_nvfp4._ops.qkv import fused_qkv
+from jax_nvfp4._ops.softmax import log_softmax
+from jax_nvfp4._quantize import quantize, quantize_vector
+from jax_nvfp4._swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._weight import QuantizedWeight
 
 __all__ = [
+    "PagedKVCache",
     "QuantizedWeight",
+    "chain",
     "concatenate",
     "dequantize",
     "embed",
     "from_fp8",
     "from_gguf",
     "from_nvfp4",
+    "fused_qkv",
+    "interleave",
     "load_weights",
+    "log_softmax",
     "matmul",
+    "nvfp4_gemv",
+    "paged_attention",
     "quantize",
+    "quantize_vector",
+    "swizzle_scales",
     "to_nvfp4",
+    "unswizzle_scales",
 ]

@@ -9,10 +9,16 @@ import numpy as np
 
 Array = jax.Array | np.ndarray
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+E4M3_OR_BYTES = (jnp.float8_e4m3fn, jnp.uint8)
 
 
 def one_of(options: Sequence[str]) -> str:
     return options[0] if len(options) == 1 else f"{', '.join(options[:-1])} or {options[-1]}"
+
+
+def choice(what: str, value: object, options: Sequence[str]) -> None:
+    if value not in options:
+        raise ValueError(f"{what} is {value!r}; it must be {one_of([*map(repr, options)])}")
 
 
 def array(value: Any) -> Array:
@@ -67,19 +73,63 @@ def non_finite(data: Array) -> Array:
     return ~(jnp.isfinite(data) if isinstance(data, jax.Array) else np.isfinite(data))
 
 
-def factors(what: str, value: Any, size: int, *, scalar: bool = True, zero: bool = False) -> jax.Array:
-    """`value` as finite float32 factors: `[size]`, or one for all if `scalar`; none zero unless `zero`."""
+def floats(what: str, value: Any, shape: tuple[int, ...], meaning: str, allowed: Sequence[Any] = FLOATS) -> None:
+    """Checks the dtype and shape of an array, abstract or not, that may be `None`."""
+    if value is not None:
+        dtype(what, value.dtype, allowed)
+        if value.shape != shape:
+            raise ValueError(f"{what} has shape {value.shape}; it must be {shape}, {meaning}")
+
+
+def indices(what: str, value: Any, allowed: Sequence[Any]) -> Array:
+    """`value` as integers. Where host data has to narrow, a bad index does not wrap round to a good one."""
+    data = array(value)
+    if isinstance(data, np.ndarray) and data.dtype == np.int64:
+        return np.clip(data, -1, np.iinfo(np.int32).max).astype(np.int32)
+    dtype(what, data.dtype, allowed)
+    return data
+
+
+def real(what: str, value: Any) -> Array:
+    """`value` as float32, on the host unless it is traced."""
     data = array(value)
     if not (jnp.issubdtype(data.dtype, jnp.floating) or isinstance(value, int)):
         raise TypeError(f"{what} is {data.dtype.name}; it must be a float, such as float32")
+    with np.errstate(over="ignore"):
+        return data.astype(np.float32) if isinstance(data, jax.core.Tracer) else np.asarray(data).astype(np.float32)
+
+
+def _positive_scalar(what: str, value: Any) -> Array:
+    data = real(what, value)
+    if data.shape not in ((), (1,)):
+        raise ValueError(f"{what} has shape {data.shape}; it must be a scalar")
+    if isinstance(data, np.ndarray) and not np.finfo(np.float32).tiny <= data.item() < np.inf:
+        raise ValueError(f"{what} is {np.asarray(value).item()}; it must be positive and finite, as a float32")
+    return data.reshape(())
+
+
+def scale(what: str, value: Any) -> jax.Array:
+    """`value` as a float32 scalar, which is positive and finite if it is concrete."""
+    data = _positive_scalar(what, value)
+    unchanged = isinstance(value, jax.Array) and (value.shape, value.dtype) == ((), np.float32)
+    return value if unchanged else jnp.asarray(data)
+
+
+def positive(what: str, value: Any) -> float:
+    """The same for a number that becomes part of the program."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{what} is traced; it must be a Python number, so make it a static argument")
+    return float(_positive_scalar(what, value))
+
+
+def factors(what: str, value: Any, size: int, *, scalar: bool = True, zero: bool = False) -> jax.Array:
+    """`value` as finite float32 factors: `[size]`, or one for all if `scalar`; none zero unless `zero`."""
+    data = real(what, value)
     if scalar and data.shape == (1,) and size != 1:
         data = data.reshape(())
     if data.shape != (size,) and not (scalar and data.shape == ()):
         expected = f"a scalar or ({size},), one per output" if scalar else f"({size},), one per input"
         raise ValueError(f"{what} has shape {data.shape}; it must be {expected}")
-    if not isinstance(data, jax.core.Tracer):
-        with np.errstate(over="ignore"):
-            data = np.asarray(data).astype(np.float32)
     rule = "it must be finite" + ("" if zero else " and not zero")
     values(what, data, non_finite, "is NaN or infinite", rule)
     if not zero:

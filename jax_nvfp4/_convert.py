@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from jax_nvfp4 import _checks as checks
 from jax_nvfp4._formats import floats, fp4, ggml
 from jax_nvfp4._formats.base import Format
+from jax_nvfp4._swizzle import swizzled_shape, unswizzle
 from jax_nvfp4._weight import QuantizedWeight, matrix_shape, wrap
 
 GGML_TYPES = tuple(ggml.TYPES)
-_E4M3_OR_BYTES = (jnp.float8_e4m3fn, jnp.uint8)
 
 
 def _bytes(data: checks.Array) -> checks.Array:
@@ -27,21 +27,19 @@ def _refuse_e4m3_nan(what: str, data: checks.Array) -> None:
 
 
 def _unswizzle(scales: checks.Array, n: int, groups: int) -> checks.Array:
-    rows, columns = n + -n % 128, groups + -groups % 4
+    rows, columns = swizzled_shape(n, groups)
     if scales.shape not in ((rows, columns), (rows * columns,)):
         raise ValueError(
             f"from_nvfp4: scales has shape {scales.shape}; swizzled scales for N = {n} and K = {16 * groups} "
             f"must be ({rows}, {columns}): N rounded up to 128, by K/16 rounded up to 4"
         )
     with jax.ensure_compile_time_eval():
-        tiles = scales.reshape(rows // 128, columns // 4, 32, 4, 4)
-        return tiles.transpose(0, 3, 2, 1, 4).reshape(rows, columns)[:n, :groups]
+        return unswizzle(scales.reshape(rows, columns), n, groups)
 
 
 @jax.jit
 def pack_nvfp4(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    nibbles = (codes[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(len(codes), -1)
-    return fp4.NVFP4.pack(*fp4.nvfp4_fields(nibbles, scales))
+    return fp4.NVFP4.pack(*fp4.nvfp4_fields(fp4.nibbles(codes), scales))
 
 
 def from_nvfp4(
@@ -66,7 +64,7 @@ def from_nvfp4(
     if k % 16:
         raise ValueError(f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16")
     scales = checks.array(scales)
-    checks.dtype("from_nvfp4: scales", scales.dtype, _E4M3_OR_BYTES)
+    checks.dtype("from_nvfp4: scales", scales.dtype, checks.E4M3_OR_BYTES)
     scales = _unswizzle(_bytes(scales), n, k // 16) if swizzled else _bytes(scales)
     if scales.shape != (n, k // 16):
         raise ValueError(
@@ -107,7 +105,7 @@ def _pack_floats(format: Format, rows: jax.Array) -> jax.Array:
 
 def from_fp8(codes: ArrayLike, scale: ArrayLike) -> QuantizedWeight:
     """Packs E4M3 (or uint8) `codes` `[N, K]`, whose `scale`, a scalar or `[N]`, multiplies."""
-    codes = _bytes(checks.matrix("from_fp8: codes", codes, _E4M3_OR_BYTES, "[N, K]"))
+    codes = _bytes(checks.matrix("from_fp8: codes", codes, checks.E4M3_OR_BYTES, "[N, K]"))
     _refuse_e4m3_nan("from_fp8: codes", codes)
     n, k = codes.shape
     # One output of zeros may well have a scale of zero; a whole matrix may not.

@@ -12,6 +12,8 @@ import jaxlib
 IMPLEMENTATIONS = ("cuda", "xla")
 _VARIABLE = "JAX_NVFP4_IMPLEMENTATION"
 _INTERFACE = 1  # `kInterface` in cc/module.cc: the version of the custom calls and the packed layout
+# One handler serves them all. The names tell them apart in a profile.
+_TARGETS = ("matmul", "nvfp4_gemv", "fused_qkv", "paged_attention", "logsumexp", "chain")
 _REINSTALL = (
     "Reinstall jax_nvfp4 on this machine (pip install --force-reinstall --no-deps --no-cache-dir, with the wheel, "
     f"URL or folder that you used), or choose the slow reference with implementation='xla' or {_VARIABLE}=xla."
@@ -25,6 +27,10 @@ def default_implementation() -> str | None:
     if value not in (None, *IMPLEMENTATIONS):
         raise ValueError(f"{_VARIABLE} is {value!r}; it must be 'cuda', 'xla' or unset")
     return value
+
+
+def target(name: str) -> str:
+    return f"jax_nvfp4_{name}"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -45,6 +51,6 @@ def load() -> ModuleType:
             f"jax_nvfp4's CUDA extension was built for jaxlib {native.JAXLIB_VERSION} or newer, but "
             f"{jaxlib.__version__} is installed. Upgrade JAX. Or: {_REINSTALL}"
         )
-    for name, handler in native.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    for name in _TARGETS:
+        jax.ffi.register_ffi_target(target(name), native.handler(), platform="CUDA")
     return native

@@ -1,4 +1,4 @@
-"""`quantize`: from a dense matrix to a `QuantizedWeight`."""
+"""`quantize` and `quantize_vector`: from dense values to packed ones."""
 
 import functools
 
@@ -30,10 +30,8 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
       method: how NVFP4's block scales are chosen. `"search"` takes the one with the least error from several;
         `"absmax"` gives ModelOpt's bytes.
     """
-    formats = ["nvfp4", *_SIXTEEN_BIT]
-    for name, value, options in (("format", format, formats), ("method", method, METHODS)):
-        if value not in options:
-            raise ValueError(f"quantize: {name} is {value!r}; it must be {checks.one_of([*map(repr, options)])}")
+    checks.choice("quantize: format", format, ["nvfp4", *_SIXTEEN_BIT])
+    checks.choice("quantize: method", method, METHODS)
     dense = checks.matrix("quantize: dense", checks.canonical(dense), checks.FLOATS, "[K, N]")
     k, n = dense.shape
     if format == "nvfp4" and k % 16:
@@ -48,3 +46,29 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
         rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
     checks.values("quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format")
     return from_dense(rounded.T)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize_vectors(vectors: jax.Array, method: str) -> tuple[jax.Array, jax.Array, jax.Array]:
+    if vectors.ndim > 1:
+        return jax.vmap(lambda inner: _quantize_vectors(inner, method))(vectors)
+    codes, scales, global_scale = nvfp4_recipe(vectors[None], method)
+    return codes[0], scales[0].view(jnp.float8_e4m3fn), global_scale
+
+
+def quantize_vector(x: ArrayLike, *, method: str = "absmax") -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Quantizes each vector of `x`, `[..., K]`, by itself, for `nvfp4_gemv`. `method` is as in `quantize`.
+
+    Returns:
+      uint8 codes `[..., K/2]`, E4M3 scales `[..., K/16]` and float32 global scales `[...]`. Under `jit`, a vector
+      with a NaN or an infinity gets a global scale of NaN.
+    """
+    checks.choice("quantize_vector: method", method, METHODS)
+    vectors = checks.canonical(x)
+    checks.dtype("quantize_vector: x", vectors.dtype, checks.FLOATS)
+    if vectors.ndim == 0 or vectors.shape[-1] % 16 or not vectors.shape[-1]:
+        raise ValueError(
+            f"quantize_vector: x has shape {vectors.shape}; its last axis must be a positive multiple of 16"
+        )
+    checks.values("quantize_vector: x", vectors, checks.non_finite, "is NaN or infinite", "it must be finite")
+    return _quantize_vectors(vectors, method)

@@ -1,10 +1,13 @@
 """Random weights of every format, beside float64 values that owe nothing to the code under test."""
 
 import functools
+import re
 
 import gguf
+import jax
 import ml_dtypes
 import numpy as np
+import pytest
 
 import jax_nvfp4
 
@@ -97,3 +100,25 @@ def relative_error(got, want):
 def bits(array):
     array = np.asarray(array)
     return array.view(f"u{array.itemsize}")
+
+
+def rms_norm(x, gain, eps=1e-6):
+    x = np.asarray(x).astype("f8")
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * np.asarray(gain).astype("f8")
+
+
+def swizzle(scales, padding=0):
+    """`[..., rows, columns]` in the 128x4 layout, by its formula."""
+    *batch, rows, columns = scales.shape
+    tall, wide = rows + -rows % 128, columns + -columns % 4
+    r, c = np.indices((rows, columns))
+    flat = np.full((*batch, tall * wide), padding, np.uint8)
+    flat[..., (r // 128 * (wide // 4) + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4] = scales
+    return flat.reshape(*batch, tall, wide)
+
+
+def cuda_calls(function, *args):
+    """The custom calls that `function` lowers to on CUDA, which needs the extension but no GPU."""
+    pytest.importorskip("jax_nvfp4._native", reason="this install is the reference alone")
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    return re.findall(r"custom_call @jax_nvfp4_(\w+)", text)

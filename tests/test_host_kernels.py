@@ -1,5 +1,6 @@
 """What can be known of the CUDA code without a GPU: its decoders, its launch plan and the lowering to it."""
 
+import itertools
 import re
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import test_invariance
 from oracle import DTYPES, FORMATS, random_weight
 
 import jax_nvfp4
@@ -69,29 +71,54 @@ def random_shapes(count):
     ]
 
 
+def assert_fits(plan, gpu, n, k):
+    assert plan["built"] and plan["shared_bytes"] <= gpu["shared_bytes"]
+    if plan["kernel"] == "warp":
+        assert 1 <= plan["stages"] <= 4 and plan["threads"] <= 512
+        assert n <= plan["groups"] * plan["teams"] * 32
+        return
+    assert gpu["wgmma"] and 2 <= plan["stages"] <= 8 and k <= plan["segments"] * 8192
+    assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"]
+    if plan["kernel"] == "warpgroup":
+        assert plan["threads"] <= (640 if plan["width"] <= 64 else 480)
+        assert plan["segments"] % plan["parts"] == 0 and plan["segments"] <= 8 * plan["parts"]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_plans_fit_the_gpu_cover_the_weight_and_share_one_split(format):
     for n, k in random_shapes(40):
         splits = set()
-        for gpu in GPUS.values():
-            for dtype in DTYPES:
-                for rows in (1, 8, 9, 16, 17, 33, 64, 65, 2048):
-                    plan = native.plan(format, dtype, rows, n, k, **gpu)
-                    splits.add(plan["segments"])
-                    assert plan["built"] and plan["shared_bytes"] <= gpu["shared_bytes"]
-                    if plan["kernel"] == "wgmma":
-                        assert gpu["wgmma"] and 2 <= plan["stages"] <= 16
-                        assert plan["threads"] <= (544 if plan["tiles"] == 1 else 416)
-                        assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"] * plan["tiles"]
-                    else:
-                        assert 1 <= plan["stages"] <= 4 and plan["threads"] <= 512
-                        assert plan["groups"] * plan["teams"] * plan["tiles"] * 16 >= n
-        assert len(splits) == 1 and 1 <= splits.pop() <= min(8, -(-k // 128))
+        for gpu, dtype, rows in itertools.product(GPUS.values(), DTYPES, (1, 4, 8, 9, 17, 33, 64, 65, 129, 2048)):
+            plan = native.plan(format, dtype, rows, n, k, **gpu, norm=rows == 4)
+            splits.add(plan["segments"])
+            assert_fits(plan, gpu, n, k)
+        assert len(splits) == 1 and 1 <= splits.pop() <= min(16, -(-k // 128))
 
 
-def test_the_invariance_tests_cross_both_kernels_on_hopper():
-    plans = [native.plan("nvfp4", "bfloat16", rows, 2816, 2112, **GPUS["H100"]) for rows in (1, 64)]
-    assert [plan["kernel"] for plan in plans] == ["mma.sync", "wgmma"]
+@pytest.mark.parametrize("format", ["nvfp4", "bf16", "f16"])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_fused_qkv_is_one_launch_on_hopper(format, head_dim):
+    shapes = [(3, 128), (6, 2112), (12, 2048), (16, 3584), (48, 4096), (80, 8192)]
+    for (heads, k), dtype, rows in itertools.product(shapes, DTYPES, (1, 8, 9, 64, 65, 4096)):
+        plan = native.plan(format, dtype, rows, heads * head_dim, k, **GPUS["H100"], head_dim=head_dim)
+        assert_fits(plan, GPUS["H100"], heads * head_dim, k)
+        assert 64 * plan["teams"] % head_dim == 0
+
+
+def test_the_invariance_tests_cross_every_kernel_on_hopper():
+    cases = itertools.product(test_invariance.SHAPES, (*test_invariance.COUNTS, test_invariance.MOST_ROWS))
+    plans = [native.plan("nvfp4", "bfloat16", rows, n, k, **GPUS["H100"]) for (k, n), rows in cases]
+    assert {plan["kernel"] for plan in plans} == {"warp", "warpgroup", "wide"}
+    assert any(plan["kernel"] == "wide" and plan["segments"] > 2 for plan in plans)
+    assert any(1 < plan["parts"] < plan["segments"] for plan in plans)
+
+
+def test_the_gemv_dot_product_is_exact():
+    codes = np.random.default_rng(0).integers(0, 16, (2, 500, 16))
+    codes[:, :256] = np.indices((16, 16)).reshape(2, 256, 1)  # every product, at its largest sum
+    words = (codes.astype("u8") << np.arange(0, 64, 4, dtype="u8")).sum(axis=-1)
+    got = [native.e2m1_dot(int(a), int(b)) for a, b in words.T]
+    np.testing.assert_array_equal(got, oracle.E2M1[codes].prod(axis=0).sum(axis=-1))
 
 
 def lowered(w, dtype="bfloat16", **options):

@@ -11,7 +11,9 @@ import jax_nvfp4
 
 pytestmark = pytest.mark.gpu
 
-COUNTS = (1, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65)
+COUNTS = (1, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 97, 129, 257)
+MOST_ROWS = 1500
+SHAPES = [(16, 1), (576, 1536), (2112, 2816), (4096, 4096), (12288, 1001), (1024, 40000), (140_000, 70)]  # K, N
 
 
 def product(x, w):
@@ -19,7 +21,7 @@ def product(x, w):
 
 
 def assert_invariant(w, dtype):
-    x = activations((200, w.shape[0]), dtype)
+    x = activations((MOST_ROWS if w.shape[0] < 20_000 else 800, w.shape[0]), dtype)
     x *= (2.0 ** np.random.default_rng(0).integers(-6, 6, x.shape)).astype(dtype)  # so that order matters
     whole = product(x, w)
     for count in COUNTS:
@@ -27,7 +29,7 @@ def assert_invariant(w, dtype):
         np.testing.assert_array_equal(product(x[first : first + count], w), whole[first : first + count])
 
 
-@pytest.mark.parametrize(("k", "n"), [(16, 1), (576, 1536), (2112, 2816), (4096, 4096), (12288, 1001), (1024, 40000)])
+@pytest.mark.parametrize(("k", "n"), SHAPES)
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_row_count_and_position(k, n, dtype):
     assert_invariant(random_weight("nvfp4", k, n)[0], dtype)
@@ -53,6 +55,18 @@ def test_neighbours_that_are_not_finite(format, dtype):
             places = np.random.default_rng(count).permutation(count)[:5]
             x[places] = real
             np.testing.assert_array_equal(product(x, w)[places], alone)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "Q4_K", "bf16"])
+def test_among_thousands_of_rows_and_past_four_gibibytes(format):
+    w, dense = random_weight(format, 512, 33_001)
+    x = activations((33_000, 512))
+    whole = jax_nvfp4.matmul(x, w, out_dtype=jnp.float32)
+    assert whole.nbytes > 2**32
+    for first, count in ((0, 8192), (32_700, 300), (32_999, 1)):
+        part = jax_nvfp4.matmul(x[first : first + count], w, out_dtype=jnp.float32)
+        assert jnp.array_equal(part, whole[first : first + count])
+    assert oracle.relative_error(part, x[-1:].astype("f8") @ dense) <= oracle.tolerance(format, "bfloat16")
 
 
 def test_vmap_keeps_the_bits():

@@ -24,6 +24,7 @@ template <class T>
 struct Plain : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<16, 0>;
+  static constexpr bool kHeads = true;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
 #pragma unroll
@@ -35,6 +36,7 @@ struct Plain : Policy {
 struct F16AsBf16 : Policy {
   using Tile = jax_nvfp4::Tile<16, 0>;
   static constexpr int kTerms = 2;
+  static constexpr bool kHeads = true;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
 #pragma unroll

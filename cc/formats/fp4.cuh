@@ -32,6 +32,7 @@ struct Nvfp4 : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<4, 4>;
   static constexpr float kLift = 0x1p7f;
+  static constexpr bool kHeads = true;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
     const uint32_t word = tile.side[step / 2];

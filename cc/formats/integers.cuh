@@ -139,12 +139,12 @@ struct RoundedIntegers : Policy {
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kTerms][4]) {
     float2 f[Exact::kTerms];
     Exact::factors(tile, at, f);
-    const uint32_t steps = round_to_bf16(f[0].x, f[0].y);
+    const uint32_t steps = round_to<bf16>(f[0].x, f[0].y);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t codes = Codes::pair(tile.codes, 4 * at + i);
       if constexpr (Side::kOffsets) {
-        const uint32_t offsets = mul<bf16>(round_to_bf16(f[1].x, f[1].y), power_of_two<bf16>(-6));
+        const uint32_t offsets = mul<bf16>(round_to<bf16>(f[1].x, f[1].y), power_of_two<bf16>(-6));
         a[0][i] = fma_bf16(codes, broadcast<bf16>(steps, i % 2), broadcast<bf16>(offsets, i % 2));
       } else {
         a[0][i] = mul<bf16>(codes, broadcast<bf16>(steps, i % 2));

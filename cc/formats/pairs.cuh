@@ -43,8 +43,13 @@ JAX_NVFP4_INLINE float to_float(uint32_t pair, int half) {
   }
 }
 
-JAX_NVFP4_INLINE uint32_t round_to_bf16(float low, float high) {
-  return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+template <class Type>
+JAX_NVFP4_INLINE uint32_t round_to(float low, float high) {
+  if constexpr (std::is_same_v<Type, f16>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
 }
 
 // Two floats as the sum of two bfloat16 terms each, to 17 bits.
@@ -53,8 +58,8 @@ struct Terms {
 };
 
 JAX_NVFP4_INLINE Terms split_to_bf16(float first, float second) {
-  const uint32_t high = round_to_bf16(first, second);
-  return {high, round_to_bf16(first - to_float<bf16>(high, 0), second - to_float<bf16>(high, 1))};
+  const uint32_t high = round_to<bf16>(first, second);
+  return {high, round_to<bf16>(first - to_float<bf16>(high, 0), second - to_float<bf16>(high, 1))};
 }
 
 // One half, in both. The multiplier does this for free.

@@ -6,6 +6,7 @@
 //   Tile      a Tile<bits per code, side words>
 //   kTerms    how many values of that type add up to one weight
 //   kLift     the power of two by which those values are too small
+//   kHeads    whether to build kernels with `fused_qkv`'s epilogue
 //   decode(tile, step, a)   the A operands of one of the tile's 8 MMA steps, a[term][register]
 //   kGroupSteps   zero; or the steps that share a scale, in a *grouped* format, which scales sums in float32
 //   factors(tile, step, f)  there, what each term's sums over the group are multiplied by, f[term]
@@ -40,6 +41,7 @@ struct Policy {
   using Type = bf16;
   static constexpr int kTerms = 1, kGroupSteps = 0;
   static constexpr float kLift = 1;
+  static constexpr bool kHeads = false;
 };
 
 template <int Bits, int Side>

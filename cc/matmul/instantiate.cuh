@@ -5,22 +5,35 @@
 #include "matmul/matmul.h"
 #include "matmul/warp_kernel.cuh"
 #include "matmul/warpgroup_kernel.cuh"
+#include "matmul/wide_kernel.cuh"
 
 namespace jax_nvfp4 {
 
-template <class Policy, int Width = 8>
-const void* find_kernel(const Plan& plan) {
-  constexpr bool kGrouped = Policy::kGroupSteps > 0;
-  if constexpr (Width <= widest(Kernel::kWarp, kGrouped)) {
-    if (plan.width == Width && plan.kernel == Kernel::kWarp)
-      return reinterpret_cast<const void*>(warp_kernel<Policy, Width>);
-  }
-  if constexpr (Width <= widest(Kernel::kWarpgroup, kGrouped)) {
-    if (plan.width == Width && plan.kernel == Kernel::kWarpgroup)
-      return reinterpret_cast<const void*>(warpgroup_kernel<Policy, Width>);
-    return find_kernel<Policy, 2 * Width>(plan);
+template <class Policy, bool Fused, size_t Index = 0>
+const void* find_tiling(const Plan& plan) {
+  if constexpr (Index < std::size(kWidths)) {
+    constexpr int kWidth = kWidths[Index];
+    constexpr bool kGrouped = Policy::kGroupSteps > 0, kHeavy = Policy::kTerms > 1;
+    if (plan.width != kWidth) return find_tiling<Policy, Fused, Index + 1>(plan);
+    if constexpr (!Fused && is_built(Kernel::kWarp, kWidth, kGrouped, kHeavy)) {
+      if (plan.kernel == Kernel::kWarp) return reinterpret_cast<const void*>(warp_kernel<Policy, kWidth>);
+    }
+    if constexpr (is_built(Kernel::kWarpgroup, kWidth, kGrouped, kHeavy)) {
+      if (plan.kernel == Kernel::kWarpgroup)
+        return reinterpret_cast<const void*>(warpgroup_kernel<Policy, kWidth, Fused>);
+    }
+    if constexpr (is_built(Kernel::kWide, kWidth, kGrouped, kHeavy)) {
+      if (plan.kernel == Kernel::kWide)
+        return reinterpret_cast<const void*>(wide_kernel<Policy, kWidth, Fused>);
+    }
   }
   return nullptr;
+}
+
+template <class Policy>
+const void* find_kernel(const Plan& plan, bool heads) {
+  if (!heads) return find_tiling<Policy, false>(plan);
+  return Policy::kHeads ? find_tiling<Policy, Policy::kHeads>(plan) : nullptr;
 }
 
 // Runs every lane's decoder, and puts each value where the MMA would take it to be.
@@ -51,8 +64,8 @@ void decode_on_host(const void* tile, float* values) {
 
 template <class Policy>
 Variant variant_of(int activation_terms) {
-  return {Policy::Tile::kBytes, Policy::kGroupSteps > 0, activation_terms, find_kernel<Policy>,
-          decode_on_host<Policy>};
+  return {Policy::Tile::kBytes, Policy::kGroupSteps > 0, Policy::kTerms > 1,    activation_terms,
+          Policy::kHeads,       find_kernel<Policy>,     decode_on_host<Policy>};
 }
 
 // The policies for each type of activations. Float32 ones become two bfloat16 terms, and so do float16 ones

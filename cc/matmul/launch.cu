@@ -1,156 +1,149 @@
 // Turns a plan into launches.
 #include <cudaTypedefs.h>
 
-#include <algorithm>
-
+#include "cost.h"
 #include "matmul/matmul.h"
 #include "matmul/warp_kernel.cuh"
 #include "matmul/warpgroup_kernel.cuh"
-
-#define RETURN_IF_ERROR(call) \
-  if (const cudaError_t error = (call); error != cudaSuccess) return error
+#include "matmul/wide_kernel.cuh"
 
 namespace jax_nvfp4 {
 namespace {
 
-// Never launched. Its bounds tell the host whether the driver loaded the sm_90a code, which the device
-// cannot.
-constexpr int kSm90aMark = 96;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(kSm90aMark) marker_kernel() {}
-#else
-__global__ void __launch_bounds__(32) marker_kernel() {}
-#endif
-
 // Row r of `x` becomes rows 2r and 2r + 1 of `terms`.
-__global__ void split_kernel(const void* x, Source source, uint2* terms, int fours) {
+__global__ void split_kernel(Floats x, uint2* terms, int fours) {
   ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   const int four = blockIdx.x * blockDim.x + threadIdx.x;
   if (four >= fours) return;
   const int64_t row = int64_t{blockIdx.y} * fours;
-  split_four(load_four(x, source, 4 * (row + four)), source, terms + 2 * row + four,
+  split_four(widen_four(fetch_four(x, 4 * (row + four)), x.dtype), terms + 2 * row + four,
              terms + 2 * row + fours + four);
 }
 
-cudaError_t describe_activations(const Params& p, int width, CUtensorMap* map) {
+// A CTA per row.
+__global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
+  extern __shared__ float sums[];
+  ptx::let_next_kernel_start();
+  for (int at = 16 * threadIdx.x; at < k; at += 16 * blockDim.x) ptx::touch(norm.gain.from(at).data);
+  ptx::wait_for_previous_kernel();
+  x = x.from(int64_t{blockIdx.x} * k), out += int64_t{blockIdx.x} * k / 8;
+  sum_squares(x, 1, k, sums, threadIdx.x / 32, blockDim.x / 32);
+  __syncthreads();
+  const float factor = inverse_rms(norm, 0, k, sums);
+  for (int at = 8 * threadIdx.x; at < k; at += 8 * blockDim.x)
+    out[at / 8] = normalize(x, norm, 0, k, at, factor);
+}
+
+// A thread per slice, with a grid of (slices / block, rows).
+__global__ void heads_kernel(const __grid_constant__ Projections from, const __grid_constant__ Heads heads) {
+  ptx::let_next_kernel_start();
+  const HeadSlice slice(heads, blockIdx.x * blockDim.x + threadIdx.x);
+  const HeadSlice::Row row = slice.fetch(blockIdx.y, true);
+  ptx::wait_for_previous_kernel();
+  const float* values = from.values[slice.kind()] + int64_t{blockIdx.y} * from.pitch[slice.kind()];
+  const auto half = [&](int which) {
+    return *reinterpret_cast<const float4*>(values + slice.output_in_kind(which));
+  };
+  slice.finish(row, half(0), half(1));
+}
+
+CUtensorMap describe_activations(const Params& p, int width) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  if (!encode) return cudaErrorCallRequiresNewerDriver;
+  if (!encode) throw CudaError(cudaErrorCallRequiresNewerDriver);
+  CUtensorMap map;
   const cuuint64_t shape[] = {cuuint64_t(p.k), cuuint64_t(p.columns)}, pitch[] = {2 * cuuint64_t(p.k)};
   const cuuint32_t box[] = {kChunkK / 2, cuuint32_t(width)}, strides[] = {1, 1};
-  const CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(p.x), shape, pitch,
-                                 box, strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, p.x.data, shape, pitch, box,
+                                 strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  if (result != CUDA_SUCCESS) throw CudaError(cudaErrorInvalidValue);
+  return map;
+}
+
+// Launches what the matmul kernel does not do by itself, and returns what it is then to read.
+Floats prepare_activations(Queue& queue, const Params& p, int rows, const Scratch& scratch) {
+  Floats x = p.x;
+  if (p.norm.gain && p.source != Source::kNormalized) {
+    const int pieces = ceil_div(p.k, kNormPiece);
+    queue.launch(norm_kernel, {dim3(rows), dim3(32 * std::min(pieces, 16)), 4 * pieces}, x, p.norm,
+                 static_cast<uint4*>(scratch.normalized), p.k);
+    x = {scratch.normalized, normalized_dtype(x.dtype)};
+  }
+  if (p.paired && p.source != Source::kSplit) {
+    queue.launch(split_kernel, {dim3(ceil_div(p.k / 4, 128), rows), 128}, x,
+                 static_cast<uint2*>(scratch.terms), p.k / 4);
+    x = {scratch.terms, Dtype::kBf16};
+  }
+  return x;
 }
 
 }  // namespace
 
-const Format* find_format(std::string_view name) {
-  static const std::vector<Format> families[] = {fp4_formats(), float_formats(), k_quant_formats(),
-                                                 small_block_formats(), nonlinear_formats()};
-  for (const auto& family : families) {
-    for (const Format& format : family) {
-      if (format.name == name) return &format;
-    }
-  }
-  return nullptr;
-}
-
-cudaError_t current_gpu(Gpu* gpu) {
-  int device;
-  cudaFuncAttributes marker;
-  RETURN_IF_ERROR(cudaGetDevice(&device));
-  RETURN_IF_ERROR(cudaDeviceGetAttribute(&gpu->sms, cudaDevAttrMultiProcessorCount, device));
-  RETURN_IF_ERROR(
-      cudaDeviceGetAttribute(&gpu->shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  RETURN_IF_ERROR(cudaFuncGetAttributes(&marker, marker_kernel));
-  gpu->wgmma = marker.maxThreadsPerBlock == kSm90aMark;
-  gpu->dependent_launch = marker.ptxVersion >= 90;  // older code has no instruction with which to wait
-  return cudaSuccess;
-}
-
-cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows,
-                   Params p, void* scratch, cudaStream_t stream) {
-  const Problem problem = problem_of(variant, rows, p.n, p.k);
-  const void* kernel = variant.kernel(plan);
-  if (!kernel) return cudaErrorInvalidDeviceFunction;
-  RETURN_IF_ERROR(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes));
-
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {};
-  config.dynamicSmemBytes = shared_bytes(problem, plan);
-  config.stream = stream;
-  config.attrs = attributes;
-
+void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int rows, Params p,
+                 const Heads* heads, const Scratch& scratch) {
+  const Problem problem = problem_of(variant, rows, p.n, p.k, bool(p.norm.gain), heads ? heads->head_dim : 0);
+  const void* kernel = variant.kernel(plan, heads);
+  if (!kernel) throw CudaError(cudaErrorInvalidDeviceFunction);
   p.columns = problem.columns;
-  p.source = !problem.paired ? Source::kReady : x_dtype == Dtype::kF16 ? Source::kF16 : Source::kF32;
-  if (problem.paired && !splits_activations(problem, plan)) {
-    int fours = p.k / 4;
-    void* arguments[] = {&p.x, &p.source, &scratch, &fours};
-    RETURN_IF_ERROR(
-        cudaLaunchKernel(split_kernel, dim3(ceil_div(fours, 128), rows), 128, arguments, 0, stream));
-    p.x = scratch;
-    p.source = Source::kPreviousKernel;
-    if (gpu.dependent_launch) {
-      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-    }
-  }
+  p.paired = problem.paired;
+  p.source = source_of(problem, plan);
+  p.x = prepare_activations(queue, p, rows, scratch);
+  p.early = queue.overlaps();
 
   const int chunks = ceil_div(p.k, kChunkK), column_blocks = ceil_div(p.columns, plan.width);
   const Runs segment_chunks = Runs::of(chunks, plan.segments);
+  Launch shape = {dim3(plan.groups * plan.cluster(), column_blocks), dim3(threads(problem, plan)),
+                  shared_bytes(problem, plan), unsigned(plan.cluster())};
   if (plan.kernel == Kernel::kWarp) {
-    WarpWork work = {segment_chunks, chunks, plan.stages, stage_bytes(problem, plan)};
-    config.gridDim = dim3(plan.groups, column_blocks);
-    config.blockDim = dim3(32, plan.segments, plan.teams);
-    void* arguments[] = {&p, &work};
-    return cudaLaunchKernelExC(&config, kernel, arguments);
+    const WarpWork work = {segment_chunks, chunks, plan.stages, warp_stage_bytes(problem, plan)};
+    shape.block = dim3(32, plan.segments, plan.teams);
+    return queue.launch(kernel, shape, {&p, &work});
   }
 
-  const int cluster = plan.segments / plan.parts;
-  WarpgroupWork work = {segment_chunks,
-                        Runs::of(ceil_div(p.n, kBlockN), plan.groups),
-                        Divisor::of(plan.segments),
-                        Divisor::of(plan.parts),
-                        Divisor::of(cluster),
-                        chunks,
-                        plan.stages,
-                        4 * plan.teams * plan.parts,
-                        producers(problem, plan),
-                        stage_bytes(problem, plan) - plan.width * kChunkRowBytes,
-                        inbox_bytes(plan),
-                        part_bytes(problem, plan)};
-  CUtensorMap x = {};
-  if (!splits_activations(problem, plan)) RETURN_IF_ERROR(describe_activations(p, plan.width, &x));
-  config.gridDim = dim3(plan.groups * cluster, column_blocks);
-  config.blockDim = threads(problem, plan);
-  if (cluster > 1) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {unsigned(cluster), 1, 1};
+  const CUtensorMap x = p.source == Source::kCopied ? describe_activations(p, plan.width) : CUtensorMap{};
+  const NoHeads none;
+  const void* epilogue = heads ? static_cast<const void*>(heads) : &none;
+  if (plan.kernel == Kernel::kWide) {
+    const WideWork work = {segment_chunks,
+                           plan.segments,
+                           chunks,
+                           plan.stages,
+                           plan.teams,
+                           plan.groups,
+                           column_blocks,
+                           plan.groups * column_blocks,
+                           inbox_bytes(problem, plan)};
+    shape.grid = std::min(work.tiles, queue.gpu.sms);
+    return queue.launch(kernel, shape, {&p, &work, &x, epilogue});
   }
-  void* arguments[] = {&p, &work, &x};
-  return cudaLaunchKernelExC(&config, kernel, arguments);
+
+  const WarpgroupWork work = {segment_chunks,
+                              Runs::of(ceil_div(p.n, kBlockN), plan.groups),
+                              Divisor::of(plan.segments),
+                              Divisor::of(plan.parts),
+                              Divisor::of(plan.cluster()),
+                              chunks,
+                              plan.stages,
+                              slots(problem, plan),
+                              4 * plan.teams * plan.parts,
+                              producers(problem, plan),
+                              weight_stage_bytes(problem, plan),
+                              inbox_bytes(problem, plan),
+                              part_bytes(problem, plan)};
+  if (p.early) {  // or the CTAs would crowd onto the SMs that fall idle first
+    const int share = queue.gpu.shared_bytes / (ctas_per_sm(problem, plan, queue.gpu) + 1);
+    shape.shared_bytes = std::max(shape.shared_bytes, share);
+  }
+  queue.launch(kernel, shape, {&p, &work, &x, epilogue});
 }
 
-cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch,
-                   cudaStream_t stream) {
-  constexpr int64_t kSlab = 32768;  // rows per launch: a grid's y stops at 65,535
-  const Variant& variant = format[x_dtype];
-  Gpu gpu;
-  RETURN_IF_ERROR(current_gpu(&gpu));
-  for (; rows > 0; rows -= kSlab) {
-    const int slab = std::min(rows, kSlab);
-    const Plan plan = choose_plan(problem_of(variant, slab, p.n, p.k), gpu);
-    RETURN_IF_ERROR(matmul(variant, plan, gpu, x_dtype, slab, p, scratch, stream));
-    p.x = static_cast<const uint8_t*>(p.x) + kSlab * p.k * bytes_of(x_dtype);
-    p.out = static_cast<uint8_t*>(p.out) + kSlab * p.n * bytes_of(p.out_dtype);
-  }
-  return cudaSuccess;
+void launch_heads(Queue& queue, int rows, const Projections& projections, const Heads& heads) {
+  queue.launch(heads_kernel, {dim3(ceil_div(heads.first[3] / 8, 128), rows), 128}, projections, heads);
 }
 
 }  // namespace jax_nvfp4

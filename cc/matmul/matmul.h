@@ -1,22 +1,21 @@
 // The matmul kernels, as plain C++ sees them: no XLA and no Python.
 #pragma once
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
 #include <string_view>
 #include <vector>
 
 #include "plan.h"
+#include "queue.h"
 
 namespace jax_nvfp4 {
 
 // One format's kernels for one type of activations.
 struct Variant {
   int tile_bytes;
-  bool grouped;
+  bool grouped, heavy;
   int activation_terms;                             // 2 where the activations first become pairs of bfloat16
-  const void* (*kernel)(const Plan&);               // null for a tiling that is not built
+  bool finishes_heads;                              // whether it has kernels with `fused_qkv`'s epilogue
+  const void* (*kernel)(const Plan&, bool heads);   // null for a tiling that is not built
   void (*decode)(const void* tile, float* values);  // the kernels' decoder, on the host: [16, 128]
 };
 
@@ -25,31 +24,55 @@ struct Format {
   Variant variants[3];
 
   const Variant& operator[](Dtype activations) const { return variants[static_cast<int>(activations)]; }
+  const Variant& operator[](const Params& p) const {
+    return (*this)[p.norm.gain ? normalized_dtype(p.x.dtype) : p.x.dtype];
+  }
 };
 
-// Null for an unknown name.
-const Format* find_format(std::string_view name);
+// It throws for an unknown name.
+const Format& find_format(std::string_view name);
 
-constexpr Problem problem_of(const Variant& variant, int rows, int n, int k) {
+constexpr Problem problem_of(const Variant& variant, int rows, int n, int k, bool norm = false,
+                             int head_dim = 0) {
   return {n,
           k,
           rows * variant.activation_terms,
           variant.activation_terms == 2,
           variant.tile_bytes,
-          variant.grouped};
+          variant.grouped,
+          variant.heavy,
+          norm,
+          head_dim};
 }
 
-// The current device, and what the code loaded for it can do.
-cudaError_t current_gpu(Gpu* gpu);
+struct Scratch {
+  void* normalized;  // 16-bit [rows, k], with a norm
+  void* terms;       // bfloat16 [2 * rows, k], with two activation terms
+  float* projected;  // [min(rows, kProjectedRows), n], for `fused_qkv`
+};
 
-// Multiplies `p.x`, which is `[rows, k]` of `x_dtype`, and sets `p.columns` and `p.source` itself. With two
-// activation terms, `scratch` is bfloat16 `[2 * rows, k]`.
-cudaError_t matmul(const Format& format, Dtype x_dtype, int64_t rows, Params p, void* scratch,
-                   cudaStream_t stream);
+constexpr int kProjectedRows = 1024;
 
-// The same under a given plan, for at most 65,535 blocks of columns.
-cudaError_t matmul(const Variant& variant, const Plan& plan, const Gpu& gpu, Dtype x_dtype, int rows,
-                   Params p, void* scratch, cudaStream_t stream);
+void matmul(Queue& queue, const Format& format, int64_t rows, const Params& p, const Scratch& scratch);
+
+// `p.w` and `p.out` are not read.
+void fused_qkv(Queue& queue, const Format& format, int64_t rows, const Params& p, const Heads& heads,
+               const Scratch& scratch);
+
+// Q, K and V that are already projected: float32 rows, `pitch` apart.
+struct Projections {
+  const float* values[3];
+  int pitch[3];
+};
+
+// `fused_qkv`'s epilogue alone.
+void finish_heads(Queue& queue, int64_t rows, Projections projections, const Heads& heads);
+
+// One launch under a given plan, after any that prepare its activations. `heads` may be null.
+void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int rows, Params p,
+                 const Heads* heads, const Scratch& scratch);
+
+void launch_heads(Queue& queue, int rows, const Projections& projections, const Heads& heads);
 
 // Each is a file in `instances/`, so that they compile in parallel.
 std::vector<Format> fp4_formats();

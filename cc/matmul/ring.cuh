@@ -3,28 +3,25 @@
 // A CTA has a *part* for each segment of K that it computes. Parts share nothing until they add up their
 // sums:
 //
-//   part:   activations [stages] | weights [stages][teams] | inbox | barriers
+//   part:   activations [slots] | weights [stages][teams] | inbox | barriers
+//
+// There is a slot for each stage; or, where the kernel normalizes the activations, for each chunk of the
+// segment.
 #pragma once
 
+#include "divisor.h"
+#include "matmul/heads.cuh"
+#include "matmul/norm.cuh"
 #include "matmul/terms.cuh"
 #include "plan.h"
 #include "ptx.cuh"
 
 namespace jax_nvfp4 {
 
-// Divides numbers below 2^12 by a multiplication.
-struct Divisor {
-  int value, inverse;
-
-  static constexpr Divisor of(int value) { return {value, ceil_div(1 << 16, value)}; }
-  constexpr int quotient(int number) const { return number * inverse >> 16; }
-  constexpr int remainder(int number) const { return number - quotient(number) * value; }
-};
-
 struct WarpgroupWork {
   Runs segment_chunks, group_blocks;
   Divisor segments, parts, cluster;
-  int chunks, stages;
+  int chunks, stages, slots;
   int first_producer, producers;  // the warp, and how many each part has
   int weight_stage_bytes, inbox_bytes, part_bytes;
 };
@@ -54,7 +51,7 @@ struct Ring {
   const int first_column = blockIdx.y * Width;
 
   const uint32_t activations = shared + part * work.part_bytes;
-  const uint32_t weights = activations + work.stages * kActivationBytes;
+  const uint32_t weights = activations + work.slots * kActivationBytes;
   const uint32_t inbox = weights + work.stages * work.weight_stage_bytes;
   const uint32_t barriers = inbox + work.inbox_bytes;
 
@@ -62,43 +59,73 @@ struct Ring {
   __device__ uint32_t drained(int stage) const { return barriers + 8 * (kMaxStages + stage); }
   __device__ uint32_t delivered() const { return barriers + 8 * 2 * kMaxStages; }
 
+  // A consumer's place in the ring, for `consume`. A chunk comes and goes whole.
+  struct Cursor {
+    const Ring& ring;
+    int stage = 0, slot = 0, previous = 0, parity = 0;
+
+    __device__ void wait(int half) const {
+      if (half == 0) ptx::barrier_wait(ring.filled(stage), parity);
+    }
+    __device__ uint32_t tile() const {
+      return ring.weights + (4 * ring.team + ring.warp % 4) * TileBytes +
+             stage * ring.work.weight_stage_bytes;
+    }
+    __device__ uint32_t activations(int half) const {
+      return (ring.activations & 0x3FFFF) / 16 +
+             (Width == kWidestNorm ? slot : stage) * (kActivationBytes / 16) + half * (kBoxBytes / 16);
+    }
+    __device__ void release(int half) const {
+      if (half == 0 && ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
+    }
+    __device__ void advance() {
+      previous = stage;
+      if (++stage == ring.work.stages) stage = 0, parity ^= 1;
+      if (++slot == ring.work.slots) slot = 0;
+    }
+  };
+
+  __device__ int consumers() const { return 128 * blocks * work.parts.value; }
+
   // Every warp calls this once, after setting up the barriers that are its to set up.
   __device__ __forceinline__ void barriers_ready() const {
     ptx::sync_cta();
     if (work.cluster.value > 1) ptx::cluster_arrive();
   }
 
-  __device__ __forceinline__ void produce(const CUtensorMap* x) const {
-    const bool splits =
-        Width <= kWidestSplit && p.source != Source::kReady && p.source != Source::kPreviousKernel;
+  // `from` is the first chunk of the CTA's first block.
+  __device__ __forceinline__ void produce(const CUtensorMap* x, const uint8_t* from) const {
+    const bool splits = Width <= kWidestSplit && p.source == Source::kSplit;
+    const bool copies = Width > kWidestSplit || p.source == Source::kCopied;
+    const int copied_bytes = copies ? kActivationBytes : 0;
     // A small call is mostly the wait for its first weights, so they go first. Nor need weights wait for
     // activations that are not ready.
-    const int early = p.source == Source::kReady ? 1 : min(work.stages, chunks);
+    const int early = copies && !p.early ? 1 : min(work.stages, chunks);
     const bool leader = ptx::elect_one();
     if (leader && team == 0) {
-      if (!splits) ptx::prefetch_map(x);
+      if (copies) ptx::prefetch_map(x);
 #pragma unroll 1
       for (int stage = 0; stage < work.stages; ++stage) {
         ptx::barrier_init(filled(stage), 1 + splits);
-        if (stage < early) ptx::publish_barriers(), copy_weights(stage, stage, splits ? 0 : kActivationBytes);
+        if (stage < early) ptx::publish_barriers(), copy_weights(from, stage, stage, copied_bytes);
       }
       ptx::publish_barriers();
     }
     __syncwarp();
     if constexpr (Width <= kWidestSplit) {
-      if (splits) return split_activations(leader);
+      if (splits) return split_activations(from, leader);
     }
     barriers_ready();
     if (!leader) return;
-    if (p.source == Source::kPreviousKernel) ptx::wait_for_previous_kernel();
+    if (p.early) ptx::wait_for_previous_kernel();
 
 #pragma unroll 1
     for (int c = 0, stage = 0, parity = 1; c < chunks; ++c) {
       if (c >= work.stages) ptx::barrier_wait(drained(stage), parity);
-      if (c >= early) copy_weights(c, stage, kActivationBytes);
+      if (c >= early) copy_weights(from, c, stage, copied_bytes);
+      // The copy engine writes zeros past the last input and the last row.
 #pragma unroll
-      for (int box = 0; box < 2;
-           ++box) {  // the copy engine writes zeros past the last input and the last row
+      for (int box = 0; box < 2 && copies; ++box) {
         ptx::copy_box(activations + stage * kActivationBytes + box * kBoxBytes, x,
                       (first_chunk() + c) * kChunkK + box * kChunkK / 2, first_column, filled(stage));
       }
@@ -106,13 +133,42 @@ struct Ring {
     }
   }
 
+  // The consumers fill every slot while they wait for the first weights. Each CTA adds up whole rows'
+  // squares.
+  __device__ __forceinline__ void normalize_activations() const {
+    const int own = 4 * team + warp % 4, warps = 4 * blocks;
+    const int first = first_chunk() * kChunkK, end = first + chunks * kChunkK;
+    for (int k = first + 16 * (32 * own + lane); k < min(end, p.k); k += 512 * warps)
+      ptx::touch(p.norm.gain.from(k).data);
+    if (p.early) ptx::wait_for_previous_kernel();
+    float* const sums =
+        reinterpret_cast<float*>(ptx::shared_pointer(barriers - part * work.part_bytes + kBarrierBytes));
+    sum_squares(p.x, p.columns, p.k, sums, part * warps + own, work.parts.value * warps);
+    ptx::sync_threads(consumers());
+#pragma unroll 1
+    for (int row = 0; row < p.columns; ++row) {
+      const float factor = inverse_rms(p.norm, row, p.k, sums);
+#pragma unroll 2
+      for (int k = first + kNormPiece * own + 8 * lane; k < end; k += kNormPiece * warps) {
+        *reinterpret_cast<uint4*>(place(activations + (k - first) / 64 * kBoxBytes, row, lane % 8 * 16)) =
+            k < p.k ? normalize(p.x, p.norm, row, p.k, k, factor) : uint4{};
+      }
+    }
+    ptx::publish_to_tensor_cores();
+    ptx::sync_threads(consumers());
+  }
+
  private:
   __device__ int first_chunk() const { return work.segment_chunks.first(segment); }
 
-  __device__ __forceinline__ void copy_weights(int c, int stage, int other_bytes) const {
-    const uint8_t* from =
-        p.weights + uint64_t{uint32_t(first_block * work.chunks + first_chunk() + c)} * kBlockBytes;
-    const uint64_t policy = ptx::evict_first();
+  // Where the copy engine would have put a byte of a column.
+  static __device__ uint8_t* place(uint32_t box, int column, int byte) {
+    return ptx::shared_pointer(box + 128 * column + (byte ^ column % 8 * 16));
+  }
+
+  __device__ __forceinline__ void copy_weights(const uint8_t* from, int c, int stage, int other_bytes) const {
+    from += uint64_t{uint32_t(first_chunk() + c)} * kBlockBytes;
+    const uint64_t policy = ptx::cache_policy(gridDim.y == 1);
     ptx::barrier_expect(filled(stage), other_bytes + blocks * kBlockBytes);
 #pragma unroll 1
     for (int b = 0; b < blocks; ++b, from += uint64_t{uint32_t(work.chunks)} * kBlockBytes) {
@@ -124,7 +180,7 @@ struct Ring {
   // Writes each row as two columns of terms, which saves a launch. The part's producers take turns by chunk,
   // and are no more than the stages, so that none gets two phases ahead of a barrier. Columns that do not
   // exist keep stale bytes, which reach no other column.
-  __device__ __forceinline__ void split_activations(bool leader) const {
+  __device__ __forceinline__ void split_activations(const uint8_t* from, bool leader) const {
     constexpr int kRows = Width / 2;
     const int rows = p.columns / 2;
     uint4 inputs[kRows];
@@ -133,10 +189,10 @@ struct Ring {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         inputs[row] = {};
-        if (row < rows && k < p.k && c < chunks)
-          inputs[row] = load_four(p.x, p.source, int64_t{row} * p.k + k);
+        if (row < rows && k < p.k && c < chunks) inputs[row] = fetch_four(p.x, int64_t{row} * p.k + k);
       }
     };
+    if (p.early) ptx::wait_for_previous_kernel();
     fetch(team);
     barriers_ready();
 
@@ -144,17 +200,14 @@ struct Ring {
     for (int c = team, stage = team, parity = 1; c < chunks; c += work.producers) {
       if (c >= work.stages) {
         ptx::barrier_wait(drained(stage), parity);
-        if (leader) copy_weights(c, stage, 0);
+        if (leader) copy_weights(from, c, stage, 0);
       }
-      uint8_t* const box =
-          ptx::shared_pointer(activations + stage * kActivationBytes + lane / 16 * kBoxBytes);
-      const auto at = [&](int column) {
-        return reinterpret_cast<uint2*>(box + 128 * column + (lane % 16 * 8 ^ column % 8 * 16));
-      };
+      const uint32_t box = activations + stage * kActivationBytes + lane / 16 * kBoxBytes;
+      const auto at = [&](int column) { return reinterpret_cast<uint2*>(place(box, column, lane % 16 * 8)); };
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         if (row >= rows) break;
-        split_four(inputs[row], p.source, at(2 * row), at(2 * row + 1));
+        split_four(widen_four(inputs[row], p.x.dtype), at(2 * row), at(2 * row + 1));
       }
       ptx::publish_to_tensor_cores();
       __syncwarp();

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 
   const uint32_t first_tile =
       (tile / kTilesPerBlock * work.chunks + first_chunk) * kTilesPerBlock + tile % kTilesPerBlock;
-  const uint8_t* weights = p.weights + uint64_t{first_tile} * kTileBytes + 16 * lane;
+  const uint8_t* weights = p.w.packed + uint64_t{first_tile} * kTileBytes + 16 * lane;
   const auto copy_weights = [&](bool wanted, uint32_t stage) {
 #pragma unroll
     for (int i = 0; i < kWeightBytes; i += 512) {
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
   // Half a warp copies a row.
   const int first_column = blockIdx.y * Width, columns = min(Width, p.columns - first_column);
   int k = first_chunk * kChunkK + lane % 16 * 8;
-  const auto* x = static_cast<const uint16_t*>(p.x) + int64_t{first_column + int(lane / 16)} * p.k;
+  const auto* x = static_cast<const uint16_t*>(p.x.data) + int64_t{first_column + int(lane / 16)} * p.k;
   const uint32_t row_piece = kWeightBytes + lane / 16 * kPaddedRowBytes + lane % 16 * 16;
   const auto copy_activations = [&](bool wanted, uint32_t stage) {
     const int bytes = k < p.k ? 16 : 0;  // the tail must be zeros: NaN times a weight of zero is NaN
@@ -65,9 +65,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
     k += kChunkK;
   };
 
-  // Weights need not wait for the kernel that writes paired activations.
-  const int early = p.source == Source::kPreviousKernel ? work.stages : 1;
-  if (p.source == Source::kPreviousKernel) {
+  // Weights need not wait for the kernel that writes the activations.
+  const int early = p.early ? work.stages : 1;
+  if (p.early) {
 #pragma unroll 1
     for (int c = 1; c < early; ++c) copy_weights(c < chunks, ring + c * work.stage_bytes);
     ptx::wait_for_previous_kernel();
@@ -165,10 +165,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll
     for (int other = 1; other < Tiles; ++other) own = t == other ? outputs[other] : own;
     own.widen(p);
-    own.store(
-        p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2,
-        add_segments(ptx::shared_pointer(team_rings + i * kFragmentBytes + 16 * lane), ring_bytes, segments),
-        Format::kLift, stores_words(p));
+    const float4 total[] = {add_segments(segments, [&](int s) {
+      return ptx::shared_pointer(team_rings + s * ring_bytes + i * kFragmentBytes + 16 * lane);
+    })};
+    own.store(p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2, total, Format::kLift);
   }
 }
 

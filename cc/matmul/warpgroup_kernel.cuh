@@ -1,4 +1,4 @@
-// The `wgmma` kernel, for sm_90a.
+// The `wgmma` kernel for few rows, on sm_90a. It computes the segments of K side by side.
 //
 //                            CTA 0                     CTA 1             a cluster, with the same outputs
 //                     part 0       part 1       part 0       part 1
@@ -12,87 +12,25 @@
 // owner among the parts, to which the others send theirs.
 #pragma once
 
-#include "matmul/epilogue.cuh"
+#include "matmul/main_loop.cuh"
 #include "matmul/ring.cuh"
-#include "mma.cuh"
 
 namespace jax_nvfp4 {
 
-// A warp's sums over its segment.
-template <class Format, int Width>
-__device__ __forceinline__ void consume(const Ring<Format::Tile::kBytes, Width>& ring,
-                                        float4 (&sums)[Width / 8]) {
-  constexpr int kTileBytes = Format::Tile::kBytes, kTerms = Format::kTerms, kFragments = Width / 8;
-  constexpr bool kGrouped = Format::kGroupSteps > 0;
-  // MMA steps per commit. Two such batches of decoded weights are live at once.
-  constexpr int kBatch = (kGrouped ? kTerms * Width <= 16 : kTerms == 1) ? 4 : 2;
-  constexpr int kGroupSteps = kGrouped ? Format::kGroupSteps : kBatch, kGroups = kBatch / kGroupSteps;
-  // MMA steps per load of packed weights: half a tile where registers are short.
-  constexpr int kLoadSteps = kTileBytes > 2048 ? kSteps / 2 : kSteps;
-  static_assert(kSteps / kBatch % 2 == 0, "batches alternate between two sets of registers");
-
-  const WarpgroupWork& work = ring.work;
-  const uint32_t own = ring.weights + (4 * ring.team + ring.warp % 4) * kTileBytes;
-  const uint32_t activations16 = (ring.activations & 0x3FFFF) / 16;
-  uint32_t a[2][kBatch][kTerms][4];
-  float4 unscaled[kGroups][kTerms][kFragments] = {};  // of the batch in flight, in a grouped format
-  float2 factors[kGroups][kTerms] = {};
-  const auto scale_groups = [&] {
-#pragma unroll
-    for (int i = 0; i < kGroups * kTerms; ++i) {
-      auto& group = unscaled[i / kTerms][i % kTerms];
-      ptx::pin(group);
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) add_scaled(sums[f], group[f], factors[i / kTerms][i % kTerms]);
-    }
-    ptx::pin(sums);
-  };
-  ptx::pin(sums);
-
-#pragma unroll 1
-  for (int c = 0, stage = 0, previous = 0, parity = 0; c < ring.chunks; ++c) {
-    ptx::barrier_wait(ring.filled(stage), parity);
-    typename Format::Tile packed;
-#pragma unroll
-    for (int first = 0; first < kSteps; first += kBatch) {
-      auto& batch = a[first / kBatch % 2];
-      if (first % kLoadSteps == 0)
-        packed.load(ptx::shared_pointer(own + stage * work.weight_stage_bytes), ring.lane);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        Format::decode(packed, first + i, batch[i]);
-        ptx::pin(batch[i][0]);
-        if (!kGrouped) ptx::pin(batch[i][kTerms - 1]);
-      }
-      if constexpr (kGrouped) {
-        ptx::wgmma_wait<0>();
-        scale_groups();
-      }
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kBatch * kTerms; ++i) {
-        const int step = first + i / kTerms, offset = step / 4 * ring.kBoxBytes + step % 4 * 32;
-        const uint64_t b =
-            ptx::swizzled_rows(activations16 + stage * (ring.kActivationBytes / 16) + offset / 16);
-        ptx::wgmma<typename Format::Type>(kGrouped ? unscaled[i / kTerms / kGroupSteps][i % kTerms] : sums,
-                                          batch[i / kTerms][i % kTerms], b,
-                                          !kGrouped || step % kGroupSteps > 0);
-      }
-      ptx::wgmma_commit();
-      if constexpr (kGrouped) {
-#pragma unroll
-        for (int g = 0; g < kGroups; ++g) Format::factors(packed, first + g * kGroupSteps, factors[g]);
-      } else {
-        ptx::wgmma_wait<1>();
-      }
-      // The batch before has finished, which frees its registers and, at a chunk's start, its stage.
-      if (first == 0 && c > 0 && ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
-    }
-    previous = stage;
-    if (++stage == work.stages) stage = 0, parity ^= 1;
+// To a part of the cluster's CTA `rank`, whose `delivered` barrier counts it.
+template <class Ring>
+__device__ __forceinline__ void deliver(const Ring& ring, int rank, uint32_t to, float4 sums,
+                                        uint32_t barrier) {
+  if (ring.work.cluster.value > 1) {
+    ptx::send(rank, to, sums, barrier);
+  } else {
+    *reinterpret_cast<float4*>(ptx::shared_pointer(to)) = sums;
   }
-  ptx::wgmma_wait<0>();
-  kGrouped ? scale_groups() : ptx::pin(sums);
+}
+
+template <class Ring>
+__device__ __forceinline__ void await_delivery(const Ring& ring, uint32_t barrier) {
+  ring.work.cluster.value > 1 ? ptx::barrier_wait(barrier, 0) : ptx::sync_threads(ring.consumers());
 }
 
 // Adds up the segments and writes the result. Fragment i belongs to the part that has segment i % segments,
@@ -104,59 +42,103 @@ __device__ __forceinline__ void finish(const Ring& ring, const float4 (&sums)[Fr
   const WarpgroupWork& work = ring.work;
   const int column = ring.first_column + ring.lane % 4 * 2, segments = work.segments.value;
   outputs.widen(p);
-  if (segments == 1) {
-    const auto store_all = [&](bool words) {
-#pragma unroll
-      for (int f = 0; f < Fragments; ++f) outputs.store(p, n, column + 8 * f, sums[f], lift, words);
-    };
-    return stores_words(p) ? store_all(true) : store_all(false);  // so that the usual case has no branches
-  }
+  if (segments == 1) return store_all(p, outputs, n, ring.first_column, sums, lift);
 
   const int first = (4 * ring.team + ring.warp % 4) * Fragments;
-  const bool clustered = work.cluster.value > 1;
-  if (clustered) ptx::cluster_wait();  // every CTA has set up its barriers
+  if (work.cluster.value > 1) ptx::cluster_wait();  // every CTA has set up its barriers
 #pragma unroll
   for (int f = 0; f < Fragments; ++f) {
     const int owner = work.segments.remainder(first + f);
     const uint32_t to_part = (work.cluster.quotient(owner) - ring.part) * work.part_bytes;
     const uint32_t to =
         ring.inbox + to_part + (first + f - owner + ring.segment) * kFragmentBytes + 16 * ring.lane;
-    if (clustered) {
-      ptx::send(work.cluster.remainder(owner), to, sums[f], ring.delivered() + to_part);
-    } else {
-      *reinterpret_cast<float4*>(ptx::shared_pointer(to)) = sums[f];
-    }
+    deliver(ring, work.cluster.remainder(owner), to, sums[f], ring.delivered() + to_part);
   }
-  clustered ? ptx::barrier_wait(ring.delivered(), 0) : ptx::sync_threads(128 * ring.blocks * segments);
+  await_delivery(ring, ring.delivered());
 #pragma unroll 1
   for (int slot = work.segments.quotient(first - ring.segment + segments - 1) * segments;
        slot + ring.segment < first + Fragments; slot += segments) {
     const uint8_t* received = ptx::shared_pointer(ring.inbox + slot * kFragmentBytes + 16 * ring.lane);
-    outputs.store(p, n, column + 8 * (slot + ring.segment - first),
-                  add_segments(received, kFragmentBytes, segments), lift, stores_words(p));
+    const float4 total[] = {add_segments(segments, [&](int s) { return received + s * kFragmentBytes; })};
+    outputs.store(p, n, column + 8 * (slot + ring.segment - first), total, lift);
   }
 }
 
-// Launched with a grid of (groups * cluster, column blocks).
-template <class Format, int Width>
-__global__ void __launch_bounds__(kMaxWarpgroups * (128 + 32), 1)
+// How many of its pairs of columns a CTA finishes, where it has one head. Pair i is the CTA's of rank i %
+// cluster.
+template <class Ring>
+__device__ __forceinline__ int owned_pairs(const Ring& ring, int width) {
+  const int pairs = (min(ring.p.columns - ring.first_column, width) + 1) / 2;
+  return ring.work.cluster.quotient(pairs - ptx::rank_in_cluster() + ring.work.cluster.value - 1);
+}
+
+// The same for a head. A pair's owner gets a line from each segment, in the inbox of the sender's part, which
+// is [i / cluster][sender's rank]. The first part's barrier counts them all.
+template <class Ring, int Fragments>
+__device__ __forceinline__ void finish_head(const Ring& ring, const Heads& heads,
+                                            const float4 (&sums)[Fragments], float lift) {
+  const WarpgroupWork& work = ring.work;
+  const Divisor cluster = work.cluster;
+  const int line = line_bytes(ring.blocks), rank = ptx::rank_in_cluster(), own = ring.part * work.part_bytes;
+  if (cluster.value > 1) ptx::cluster_wait();
+#pragma unroll
+  for (int f = 0; f < Fragments; ++f) {
+    const int pair = 4 * f + ring.lane % 4, owner = cluster.remainder(pair);
+    const uint32_t to =
+        ring.inbox + (pair - owner + rank) * line + 16 * (32 * ring.team + ring.warp % 4 * 8 + ring.lane / 4);
+    if (ring.first_column + 2 * pair < ring.p.columns)
+      deliver(ring, owner, to, sums[f], ring.delivered() - own);
+  }
+
+  const int slices = 8 * ring.blocks, count = 2 * owned_pairs(ring, 8 * Fragments), shift = __ffs(slices) - 1;
+  const StagedSlice slice(ring.p, heads, 8 * ring.first_block + (threadIdx.x & (slices - 1)));
+  const auto column_of = [&](int i) {
+    return ring.first_column + 2 * (i / 2 * cluster.value + rank) + i % 2;
+  };
+  int i = threadIdx.x >> shift;
+  HeadSlice::Row row = slice.fetch_column(column_of(i), i < count);
+  await_delivery(ring, ring.delivered() - own);
+#pragma unroll 1
+  while (ptx::uniform(i) < count) {
+    const int next = i + 16 * work.parts.value;
+    const HeadSlice::Row next_row = slice.fetch_column(column_of(next), next < count);
+    const uint32_t lines = ring.inbox - own + min(i, count - 1) / 2 * cluster.value * line;
+    slice.finish_column(row, i, kBlockN * ring.first_block, work.segments.value, lift, [&](int s) {
+      return lines + cluster.quotient(s) * work.part_bytes + cluster.remainder(s) * line;
+    });
+    i = next, row = next_row;
+  }
+}
+
+// Launched with a grid of (groups * cluster, column blocks). `Fused` is for `fused_qkv`, with a head per
+// group.
+template <class Format, int Width, bool Fused>
+__global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
     warpgroup_kernel(const __grid_constant__ Params p, const __grid_constant__ WarpgroupWork work,
-                     const __grid_constant__ CUtensorMap x) {
+                     const __grid_constant__ CUtensorMap x, const __grid_constant__ HeadsIf<Fused> heads) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr int kFragments = Width / 8;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
   const Ring<Format::Tile::kBytes, Width> ring{p, work, uint32_t(ptx::uniform(ptx::shared_address(shared)))};
-  if (ring.produces) return ring.produce(&x);
+  if (ring.produces)
+    return ring.produce(&x, block_address(p, heads, ring.first_block, work.chunks, ring.kBlockBytes));
 
+  ptx::let_next_kernel_start();
   const int n = (ring.first_block + ring.team) * kBlockN + ring.warp % 4 * kTileN + ring.lane / 4 * 2;
   Outputs outputs;
-  outputs.fetch(p, n);
+  if constexpr (Fused) {
+    warm_slice(p, heads, n);
+  } else {
+    outputs.fetch(p, n);
+  }
   if (ring.team == 0 && ring.warp % 4 == 0 && ptx::elect_one()) {
 #pragma unroll 1
     for (int stage = 0; stage < work.stages; ++stage) ptx::barrier_init(ring.drained(stage), 4 * ring.blocks);
     if (work.cluster.value > 1) {
       const int segments = work.segments.value;
-      const int owned = work.segments.quotient(4 * ring.blocks * kFragments - ring.segment + segments - 1);
+      const int owned =
+          Fused ? owned_pairs(ring, Width) * ring.blocks
+                : work.segments.quotient(4 * ring.blocks * kFragments - ring.segment + segments - 1);
       ptx::barrier_init(ring.delivered(), 1);
       ptx::barrier_expect(ring.delivered(), owned * segments * kFragmentBytes);
     }
@@ -164,9 +146,19 @@ __global__ void __launch_bounds__(kMaxWarpgroups * (128 + 32), 1)
   }
   ring.barriers_ready();
   if (ring.team >= ring.blocks) return;
+  if constexpr (Width == kWidestNorm) {
+    if (p.source == Source::kNormalized) ring.normalize_activations();
+  }
+  if (p.early) ptx::wait_for_previous_kernel();
+
   float4 sums[kFragments] = {};
-  consume<Format, Width>(ring, sums);
-  finish(ring, sums, outputs, n, Format::kLift);
+  typename decltype(ring)::Cursor cursor{ring};
+  consume<Format, (Width > 96 || (Width == 64 && Format::kTerms > 1))>(cursor, ring.chunks, sums);
+  if constexpr (Fused) {
+    finish_head(ring, heads, sums, Format::kLift);
+  } else {
+    finish(ring, sums, outputs, n, Format::kLift);
+  }
 #else
   __trap();  // the plan picks this kernel only where the sm_90a code is loaded
 #endif

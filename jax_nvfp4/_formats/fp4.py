@@ -39,7 +39,12 @@ class _E2M1Format(Format):
         return layout.split_halves((placed >> 12 & 8 * _ONES) | (placed >> 6 & 7 * _ONES))
 
 
-def _e2m1(codes: jax.Array) -> jax.Array:
+def nibbles(pairs: jax.Array) -> jax.Array:
+    """uint8 `[..., n]` as `[..., 2n]` codes, the low nibble first."""
+    return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+
+
+def e2m1(codes: jax.Array) -> jax.Array:
     """An E2M1 code in the top of a float16 reads as its value times 2^-14, subnormal included."""
     codes = codes.astype(jnp.uint16)
     return as_float((codes & 8) << 12 | (codes & 7) << 9, jnp.float16) * 2.0**14
@@ -69,14 +74,14 @@ def nvfp4_parts(codes: jax.Array, side: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def _decode_nvfp4(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
-    return _e2m1(codes) * per_input(as_float(_scale_bytes(side) & 0x7F, jnp.float8_e4m3fn) * scale)
+    return e2m1(codes) * per_input(as_float(_scale_bytes(side) & 0x7F, jnp.float8_e4m3fn) * scale)
 
 
 def _decode_mxfp4(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
     # 2^(e - 127) is subnormal for e = 0 and would be flushed, though most of its multiples are not.
     exponents = units_to_bytes(side).astype(jnp.uint32)
     power = as_float(jnp.maximum(exponents, 1) << 23, jnp.float32)
-    return _e2m1(codes) * per_input(jnp.where(exponents == 0, 0.5, 1.0)) * per_input(power) * scale
+    return e2m1(codes) * per_input(jnp.where(exponents == 0, 0.5, 1.0)) * per_input(power) * scale
 
 
 NVFP4 = _E2M1Format("nvfp4", 4, 4, _decode_nvfp4)

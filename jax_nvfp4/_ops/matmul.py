@@ -1,7 +1,6 @@
 """`matmul`: activations times a packed weight."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -11,84 +10,57 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _extension, _primitive
-from jax_nvfp4._formats import FORMATS
-from jax_nvfp4._ops.decode import dense_rows
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape, wrap
+from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._ops.projection import Projection, plus, smoothed
+from jax_nvfp4._primitive import Operation, result_like
+from jax_nvfp4._weight import QuantizedWeight, matrix_shape
 
 
 @dataclasses.dataclass(frozen=True)
 class _Spec:
-    """What the primitive knows besides its operands, which are x, packed, scale and perhaps bias."""
-
-    format: str
-    k: int
-    n: int
+    projection: Projection
     out_dtype: np.dtype
+    swiglu: bool
 
 
-def _check_activations(x: Any, k: int, n: int) -> None:
-    checks.dtype("matmul: x", x.dtype, checks.FLOATS)
-    if x.ndim == 0 or x.shape[-1] != k:
-        found = f"has {x.shape[-1]} features" if x.ndim else "is a scalar"
-        raise ValueError(f"matmul: x {found} but the weight takes {k} (weight shape {(k, n)}, inputs by outputs)")
+def _contract(
+    spec: _Spec,
+    x: ShapedArray,
+    packed: ShapedArray,
+    scale: ShapedArray,
+    bias: ShapedArray | None = None,
+    norm: ShapedArray | None = None,
+    residual: ShapedArray | None = None,
+) -> list[ShapedArray]:
+    spec.projection.check_inputs("matmul", x, norm, bias)
+    spec.projection.check_leaves("matmul", packed, scale)
+    n = spec.projection.n
+    if spec.swiglu and n % 2:
+        raise ValueError(f"matmul: swiglu pairs the outputs, but the weight has {n}; make it with interleave(gate, up)")
+    if spec.swiglu and residual is not None:
+        raise ValueError("matmul: swiglu and residual were both given; use one, and do the other in plain JAX")
+    shape = (*x.shape[:-1], n // 2 if spec.swiglu else n)
+    checks.floats("matmul: residual", residual, shape, "that of the result")
+    if residual is not None and residual.dtype != spec.out_dtype:
+        raise TypeError(f"matmul: residual is {residual.dtype.name}; it must be {spec.out_dtype.name}, as out_dtype is")
+    return [result_like(x, shape, spec.out_dtype)]
 
 
-def _contract(x: ShapedArray, packed: ShapedArray, scale: ShapedArray, *bias: ShapedArray, spec: _Spec) -> ShapedArray:
-    k, n = spec.k, spec.n
-    _check_activations(x, k, n)
-    for vector in bias:
-        checks.dtype("matmul: bias", vector.dtype, checks.FLOATS)
-        if vector.shape != (n,):
-            raise ValueError(f"matmul: bias has shape {vector.shape}; it must be ({n},), one per output")
-    block_n, block_k, words = FORMATS[spec.format].block_shape
-    blocks = (-(-n // block_n), -(-k // block_k), words)
-    if (packed.shape, packed.dtype, scale.dtype) != (blocks, np.uint32, np.float32) or scale.shape not in (
-        (),
-        (n,),
-    ):
-        raise ValueError(
-            f"matmul: w's leaves are {packed.str_short()} and {scale.str_short()}, but a {spec.format!r} weight of "
-            f"shape {(k, n)} has uint32{list(blocks)} and float32[] or [{n}]; do not cast or reshape the leaves"
-        )
-    return x.update(shape=(*x.shape[:-1], n), dtype=spec.out_dtype, weak_type=False)
+def _reference(
+    spec: _Spec, bias: jax.Array | None = None, residual: jax.Array | None = None, **inputs: jax.Array
+) -> list[jax.Array]:
+    total = plus(plus(spec.projection.reference(**inputs), bias), residual)
+    if spec.swiglu:
+        total = jax.nn.silu(total[..., 0::2]) * total[..., 1::2]
+    return [total.astype(spec.out_dtype)]
 
 
-def _reference(x: jax.Array, packed: jax.Array, scale: jax.Array, *bias: jax.Array, spec: _Spec) -> jax.Array:
-    """The specification: exact weights, a float32 sum, then the global scale and the bias, and one rounding."""
-    rows = dense_rows(wrap(spec.format, (spec.k, spec.n), packed, jnp.ones((), jnp.float32)))
-    total = jnp.einsum("...k,nk->...n", x.astype(jnp.float32), rows, precision=jax.lax.Precision.HIGHEST)
-    total *= jnp.broadcast_to(scale, total.shape)
-    for vector in bias:
-        total += jnp.broadcast_to(vector.astype(jnp.float32), total.shape)
-    return total.astype(spec.out_dtype)
+def _launch(spec: _Spec, x: ShapedArray, norm: ShapedArray | None = None, **_: Any) -> Launch:
+    launch = spec.projection.launch(x, norm)
+    return dataclasses.replace(launch, fields={**launch.fields, "swiglu": spec.swiglu})
 
 
-def _kernel(x: jax.Array, packed: jax.Array, scale: jax.Array, *bias: jax.Array, spec: _Spec) -> jax.Array:
-    rows = math.prod(x.shape[:-1])
-    flat = x.reshape(rows, spec.k)
-    if spec.k % 8:  # rows are copied 16 bytes at a time
-        flat = jnp.pad(flat, ((0, 0), (0, -spec.k % 8)))
-    terms = _extension.load().activation_terms(spec.format, x.dtype.name)
-    results = (
-        jax.ShapeDtypeStruct((rows, spec.n), spec.out_dtype),
-        jax.ShapeDtypeStruct((rows * terms if terms > 1 else 0, flat.shape[1]), jnp.bfloat16),  # scratch
-    )
-    out, _ = jax.ffi.ffi_call("jax_nvfp4_matmul", results)(flat, packed, scale, *bias, format=spec.format)
-    return out.reshape(*x.shape[:-1], spec.n)
-
-
-def _batch(operands: list[jax.Array], axes: list[int | None], **params: Any) -> tuple[jax.Array, int]:
-    """A batch of activations is just more rows. A batch of weights or biases takes a call each."""
-    batched = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-
-    def call(replaced: dict[int, jax.Array]) -> jax.Array:
-        return _matmul_p.bind(*(replaced.get(i, operand) for i, operand in enumerate(operands)), **params)
-
-    return call(batched) if list(batched) == [0] else jax.lax.map(call, batched), 0
-
-
-_matmul_p = _primitive.define("matmul", contract=_contract, reference=_reference, kernel=_kernel, batch=_batch)
+_MATMUL = Operation("matmul", _contract, _reference, _launch, rows=frozenset({"x", "residual"}))
 
 
 def matmul(
@@ -97,6 +69,10 @@ def matmul(
     *,
     bias: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
+    norm: ArrayLike | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    residual: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`x @ dequantize(w) + bias`, summed in float32 and rounded once.
@@ -107,25 +83,29 @@ def matmul(
       x: bfloat16, float16 or float32 `[..., K]`.
       w: a weight of shape `(K, N)`.
       bias: bfloat16, float16 or float32 `[N]`.
-      out_dtype: one of those three types; by default `x`'s.
+      out_dtype: one of those three types; by default `residual`'s, or else `x`'s.
+      norm: gains `[K]`. `x` first goes through RMSNorm in float32, and is rounded to bfloat16, or to float16 if it
+        was that.
+      eps: what that norm adds to the mean square.
+      swiglu: outputs `2i` and `2i + 1` become `silu(first) * second`. `interleave(gate, up)` makes such a weight.
+      residual: `[..., N]`, added before the rounding.
       implementation: `"cuda"`, `"xla"` for the plain JAX reference, or `None` for the kernels on an NVIDIA GPU
         and the reference elsewhere. `JAX_NVFP4_IMPLEMENTATION` sets the default.
 
     Returns:
-      `[..., N]`.
+      `[..., N]`, or `[..., N/2]` with `swiglu`.
     """
     k, n = matrix_shape("matmul", w)
     x = jnp.asarray(x)
-    _check_activations(x, k, n)
-    out_dtype = checks.dtype("matmul: out_dtype", x.dtype if out_dtype is None else out_dtype, checks.FLOATS)
-    if w.format == "f32" and implementation == "cuda":
-        raise ValueError("matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight")
-    implementation = _primitive.choose("matmul", implementation)
-    if w._pre_quant_scale is not None:  # in float32, so that the product is neither rounded nor overflows
-        x = x.astype(jnp.float32) * jnp.broadcast_to(w._pre_quant_scale, x.shape)
-    operands = [x, w._packed, w._scale] + ([] if bias is None else [jnp.asarray(bias)])
-    return _matmul_p.bind(
-        *_primitive.vary_alike(*operands),
-        spec=_Spec(w.format, k, n, out_dtype),
-        implementation="xla" if w.format == "f32" else implementation,
-    )
+    if out_dtype is None:
+        out_dtype = (x if residual is None else jnp.asarray(residual)).dtype
+    x, norm = smoothed("matmul", x, norm, w)
+    out_dtype = checks.dtype("matmul: out_dtype", out_dtype, checks.FLOATS)
+    if w.format == "f32":
+        if implementation == "cuda":
+            raise ValueError("matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight")
+        implementation = implementation or "xla"
+    spec = _Spec(Projection(w.format, k, n, checks.positive("matmul: eps", eps)), out_dtype, bool(swiglu))
+    return _MATMUL(
+        spec, implementation, x=x, packed=w._packed, scale=w._scale, bias=bias, norm=norm, residual=residual
+    )[0]

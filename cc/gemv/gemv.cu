@@ -1,0 +1,150 @@
+// A warp takes four rows that are 32 apart, whose swizzled scales are adjacent, and a lane takes two blocks
+// of each at a time. The warps along y take turns at K, and their number depends on M and K alone.
+#include <cstdlib>
+
+#include "arrays.cuh"
+#include "gemv/e2m1.cuh"
+#include "gemv/gemv.h"
+#include "geometry.h"
+#include "ptx.cuh"
+
+namespace jax_nvfp4 {
+namespace {
+
+constexpr int kRows = 4, kPanel = 128, kStride = kPanel / kRows;  // rows of a warp, and of a swizzled tile
+constexpr int kWarpBlocks = 64, kWarps = 4, kMostTurns = 4;
+
+// Two blocks of a row. One that does not exist has zeros for codes and scale.
+struct Blocks {
+  uint4 codes;
+  uint32_t scales;
+};
+
+struct Turn {
+  Blocks rows[kRows], vector;
+};
+
+// `Aligned` is for an even number of blocks, and arrays that are aligned to 16 bytes.
+template <bool Aligned>
+__device__ __forceinline__ uint4 load_codes(const uint8_t* from, bool second) {
+  if constexpr (Aligned) return ptx::load_once(from);
+  const uint2* halves = reinterpret_cast<const uint2*>(from);
+  const uint2 low = halves[0], high = second ? halves[1] : uint2{};
+  return {low.x, low.y, high.x, high.y};
+}
+
+template <bool Aligned>
+__device__ __forceinline__ uint32_t load_scales(const uint8_t* from, bool second) {
+  if constexpr (Aligned) return *reinterpret_cast<const uint16_t*>(from);
+  return from[0] | (second ? from[1] << 8 : 0);
+}
+
+// Launched with a block of (32, turns, kWarps / turns).
+template <bool Swizzled, bool Aligned>
+__global__ void __launch_bounds__(32 * kWarps, 4) gemv_kernel(const GemvParams p, const int panels) {
+  __shared__ float shares[kWarps][kRows];
+  const uint32_t unit = blockIdx.x * blockDim.z + threadIdx.z, lane = threadIdx.x;
+  const uint32_t panel = unit / kStride, batch = panel / panels;
+  const int first_row = panel % panels * kPanel + unit % kStride;
+  const int64_t padded = ceil_div(p.blocks, 4) * 4;
+
+  // Rows past the last repeat it, and are not stored.
+  const uint8_t *a[kRows], *a_scales[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const int64_t row = int64_t{batch} * p.m + min(first_row + r * kStride, p.m - 1);
+    a[r] = p.a + 8 * row * p.blocks;
+    a_scales[r] =
+        p.a_scales + (Swizzled ? panel * padded * kPanel + unit % kStride * 16 + 4 * r : row * p.blocks);
+    ptx::keep(a[r]), ptx::keep(a_scales[r]);
+  }
+  const uint8_t* b = p.b + int64_t{batch} * 8 * p.blocks;
+  const uint8_t* b_scales = p.b_scales + batch * (Swizzled ? padded * kPanel : p.blocks);
+  ptx::keep(b), ptx::keep(b_scales);
+  const float scale = p.scale[batch / p.scale_batches];
+  ptx::wait_for_previous_kernel();
+
+  const uint32_t stride = kWarpBlocks * blockDim.y, blocks = p.blocks;
+  const auto load = [&](Turn& turn, uint32_t start) {
+    // A lane past the end reads the last blocks again, and multiplies them by zero.
+    const uint32_t wanted = start + 2 * lane, block = min(wanted, (blocks - 1) & ~1u);
+    const uint32_t at = Swizzled ? block / 4 * 4 * kPanel + block % 4 : block;
+    const bool second = block + 1 < blocks;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      turn.rows[r].codes = load_codes<Aligned>(a[r] + 8 * block, second);
+      if (!Swizzled || !Aligned) turn.rows[r].scales = load_scales<Aligned>(a_scales[r] + at, second);
+    }
+    if constexpr (Swizzled && Aligned) {
+      const uint4 four = *reinterpret_cast<const uint4*>(a_scales[0] + (at & ~3u));
+      turn.rows[0].scales = four.x, turn.rows[1].scales = four.y, turn.rows[2].scales = four.z,
+      turn.rows[3].scales = four.w;
+    }
+    turn.vector.codes =
+        Aligned ? *reinterpret_cast<const uint4*>(b + 8 * block) : load_codes<false>(b + 8 * block, second);
+    turn.vector.scales = wanted == block ? load_scales<Aligned>(b_scales + at, second) : 0;
+  };
+
+  float sums[kRows] = {};
+  const uint32_t table =
+      kSmallMagnitudes + threadIdx.x / 32;  // a constant would be copied to a register at every use
+  const auto multiply = [&](const Turn& turn, uint32_t start) {
+    const uint4 codes = turn.vector.codes;
+    const VectorBlock low({codes.x, codes.y}, table), high({codes.z, codes.w}, table);
+    const uint32_t shared = e4m3_to_f16(turn.vector.scales);
+    const uint32_t shift = Swizzled && Aligned ? min(start + 2 * lane, blocks - 2) % 4 * 8 : 0;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const Blocks& row = turn.rows[r];
+      const uint32_t own = e4m3_to_f16(row.scales >> shift);
+      sums[r] = fmaf(low.dot({row.codes.x, row.codes.y}), to_float<f16>(own, 0) * to_float<f16>(shared, 0),
+                     sums[r]);
+      sums[r] = fmaf(high.dot({row.codes.z, row.codes.w}), to_float<f16>(own, 1) * to_float<f16>(shared, 1),
+                     sums[r]);
+    }
+  };
+
+  // One turn's loads are always in flight while the other is multiplied.
+  Turn even, odd;
+  uint32_t start = ptx::uniform(kWarpBlocks * threadIdx.y);
+  load(even, start);
+#pragma unroll 1
+  for (;; start += 2 * stride) {
+    if (start + stride < blocks) load(odd, start + stride);
+    multiply(even, start);
+    if (start + stride >= blocks) break;
+    if (start + 2 * stride < blocks) load(even, start + 2 * stride);
+    multiply(odd, start + stride);
+    if (start + 2 * stride >= blocks) break;
+  }
+
+  float (*const own)[kRows] = shares + threadIdx.z * blockDim.y;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float sum = sum_over_lanes(sums[r]);
+    if (lane == 0) own[threadIdx.y][r] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.y > 0 || lane >= kRows || first_row + lane * kStride >= p.m) return;
+  float total = 0;
+  for (int turn = 0; turn < blockDim.y; ++turn) total = __fadd_rn(total, own[turn][lane]);
+  store_one(p.out, int64_t{batch} * p.m + first_row + lane * kStride, __fmul_rn(0.25f * total, scale));
+}
+
+}  // namespace
+
+void gemv(Queue& queue, const GemvParams& p) {
+  if (p.batches == 0 || p.m == 0) return;
+  int turns = 1;
+  while (turns < kMostTurns && p.blocks >= 8 * turns * kWarpBlocks) turns *= 2;
+  if (const char* e = std::getenv("DEV_TURNS")) turns = std::atoi(e);
+  const int panels = ceil_div(p.m, kPanel), units = kWarps / turns;
+  const auto address = [](const uint8_t* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  const bool aligned = p.blocks % 2 == 0 && (address(p.a) | address(p.b)) % 16 == 0 &&
+                       (address(p.a_scales) | address(p.b_scales)) % (p.swizzled ? 16 : 2) == 0;
+  const auto kernel = p.swizzled ? (aligned ? gemv_kernel<true, true> : gemv_kernel<true, false>)
+                                 : (aligned ? gemv_kernel<false, true> : gemv_kernel<false, false>);
+  queue.launch(kernel, {dim3(p.batches * panels * (kStride / units)), dim3(32, turns, units)}, p, panels);
+}
+
+}  // namespace jax_nvfp4

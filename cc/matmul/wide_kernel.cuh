@@ -1,0 +1,191 @@
+// The `wgmma` kernel for many rows, on sm_90a. It computes the segments of K one after another, and keeps a
+// running total, which gives the bits that adding them at the end does.
+//
+// A CTA stays on its SM and takes tile after tile of up to 128 outputs by `Width` columns. Its producer runs
+// ahead into the next tile while the two warpgroups store the last. Shared memory is
+//
+//   activations [stages][2 halves] | weights [stages][teams] | lines, for `fused_qkv` | barriers
+//
+// and each half of a stage has its own barriers, since only two or three whole stages fit.
+#pragma once
+
+#include "matmul/heads.cuh"
+#include "matmul/main_loop.cuh"
+
+namespace jax_nvfp4 {
+
+struct WideWork {
+  Runs segment_chunks;
+  int segments, chunks, stages, teams;
+  int groups, column_blocks, tiles;
+  int staging_bytes;
+};
+
+template <int TileBytes, int Width>
+struct WideRing {
+  static constexpr int kBlockBytes = kTilesPerBlock * TileBytes, kBoxBytes = Width * kChunkRowBytes / 2;
+  static_assert(kBoxBytes % kSwizzleBytes == 0);
+
+  const WideWork& work;
+  const uint32_t boxes;
+  const uint32_t weights = boxes + work.stages * 2 * kBoxBytes;
+  const uint32_t lines = weights + work.stages * work.teams * kBlockBytes;
+  const uint32_t barriers = lines + work.staging_bytes;
+  int stage = 0, parity = 0;
+
+  __device__ uint32_t filled(int box) const { return barriers + 8 * box; }
+  __device__ uint32_t drained(int box) const { return barriers + 8 * (kMaxStages + box); }
+
+  // A consumer's cursor, for `consume`.
+  __device__ void wait(int half) const { ptx::barrier_wait(filled(2 * stage + half), parity); }
+  __device__ uint32_t tile() const {
+    return weights + stage * work.teams * kBlockBytes + threadIdx.x / 32 * TileBytes;
+  }
+  __device__ uint32_t activations(int half) const {
+    return (boxes & 0x3FFFF) / 16 + (2 * stage + half) * (kBoxBytes / 16);
+  }
+  __device__ void release(int half) const {
+    const int box = half ? 2 * stage : 2 * (stage ? stage : work.stages) - 1;
+    if (threadIdx.x % 32 == 0) ptx::barrier_arrive(drained(box));
+  }
+  __device__ void advance() {
+    if (++stage == work.stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Tiles go through bands of a few column blocks, so that those in flight share their operands in L2.
+struct WideTile {
+  int first_block, first_column;
+
+  __device__ __forceinline__ WideTile(const WideWork& work, int tile, int width) {
+    constexpr int kBand = 12;
+    const int band = tile / (kBand * work.groups), within = tile - band * kBand * work.groups;
+    const int across = min(kBand, work.column_blocks - band * kBand);
+    first_block = within / across * work.teams;
+    first_column = (band * kBand + within % across) * width;
+  }
+};
+
+template <int TileBytes, int Width, class MaybeHeads>
+__device__ __forceinline__ void produce_tiles(WideRing<TileBytes, Width> ring, const Params& p,
+                                              const MaybeHeads& heads, const CUtensorMap* x) {
+  const WideWork& work = ring.work;
+  const uint64_t policy = ptx::cache_policy(work.column_blocks == 1);
+#pragma unroll 1
+  for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
+    const WideTile tile(work, index, Width);
+    const uint8_t* from[kWideTeams];  // a block past the last repeats it, and is not stored
+#pragma unroll
+    for (int team = 0; team < kWideTeams; ++team) {
+      from[team] = block_address(p, heads, min(tile.first_block + team, (p.n - 1) / kBlockN), work.chunks,
+                                 ring.kBlockBytes);
+    }
+#pragma unroll 1
+    for (int c = 0; c < work.chunks; ++c, ring.advance()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int box = 2 * ring.stage + half;
+        ptx::barrier_wait(ring.drained(box), ring.parity ^ 1);
+        ptx::barrier_expect(ring.filled(box), ring.kBoxBytes + (half ? 0 : work.teams * ring.kBlockBytes));
+#pragma unroll
+        for (int team = 0; team < kWideTeams && half == 0; ++team) {
+          if (team < work.teams) {
+            ptx::copy_bulk(ring.weights + (ring.stage * work.teams + team) * ring.kBlockBytes, from[team],
+                           ring.kBlockBytes, ring.filled(box), policy);
+          }
+          from[team] += ring.kBlockBytes;
+        }
+        ptx::copy_box(ring.boxes + box * ring.kBoxBytes, x, c * kChunkK + half * kChunkK / 2,
+                      tile.first_column, ring.filled(box));
+      }
+    }
+  }
+}
+
+// A tile's heads go through shared memory, `kStagedColumns` at a time.
+template <int Fragments>
+__device__ __forceinline__ void finish_heads(const Params& p, const Heads& heads, const WideTile& tile,
+                                             int teams, uint32_t lines, const float4 (&sums)[Fragments],
+                                             float lift) {
+  constexpr int kEach = kStagedColumns / 16;  // columns per thread
+  const int line = line_bytes(teams), own = threadIdx.x / 8 >> (teams - 1);
+  const StagedSlice slice(p, heads, 8 * tile.first_block + (threadIdx.x & (8 * teams - 1)));
+  for_groups<kStagedColumns / 8>(
+      sums, ceil_div(p.columns - tile.first_column, 8), [&](const auto& group, int first) {
+        HeadSlice::Row rows[kEach];
+#pragma unroll
+        for (int i = 0; i < kEach; ++i)
+          rows[i] = slice.fetch_column(tile.first_column + 8 * first + 16 * i + own);
+        ptx::sync_threads(128 * teams);
+#pragma unroll
+        for (int f = 0; f < kStagedColumns / 8; ++f) {
+          *reinterpret_cast<float4*>(ptx::shared_pointer(lines + (4 * f + threadIdx.x % 4) * line +
+                                                         threadIdx.x / 4 * 16)) = group[f];
+        }
+        ptx::sync_threads(128 * teams);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          slice.finish_column(rows[i], own, kBlockN * tile.first_block, 1, lift,
+                              [&](int) { return lines + (8 * i + own / 2) * line; });
+        }
+      });
+}
+
+// Launched with a CTA per SM. The widest has no registers for a total, and takes one segment only.
+template <class Format, int Width, bool Fused>
+__global__ void __launch_bounds__(128 * (kWideTeams + 1), 1)
+    wide_kernel(const __grid_constant__ Params p, const __grid_constant__ WideWork work,
+                const __grid_constant__ CUtensorMap x, const __grid_constant__ HeadsIf<Fused> heads) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kFragments = Width / 8;
+  constexpr bool kTotal = Width <= kWidestTotal;
+  extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
+  WideRing<Format::Tile::kBytes, Width> ring{work, uint32_t(ptx::uniform(ptx::shared_address(shared)))};
+  const int team = ptx::uniform(threadIdx.x / 128);
+  ptx::let_next_kernel_start();
+  if (threadIdx.x < 2 * work.stages) {
+    ptx::prefetch_map(&x);
+    ptx::barrier_init(ring.filled(threadIdx.x), 1);
+    ptx::barrier_init(ring.drained(threadIdx.x), 4 * work.teams);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+
+  if (team == kWideTeams) {
+    ptx::give_up_registers<24>();
+    if (ptx::uniform(threadIdx.x / 32) % 4 == 0 && ptx::elect_one()) produce_tiles(ring, p, heads, &x);
+  } else {
+    ptx::take_registers<240>();
+    if (team >= work.teams) return;
+#pragma unroll 1
+    for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
+      float4 total[kFragments];
+#pragma unroll
+      for (float4& fragment : total) fragment = {-0.0f, -0.0f, -0.0f, -0.0f};
+#pragma unroll 1
+      for (int segment = 0; segment < (kTotal ? work.segments : 1); ++segment) {
+        float4 sums[kFragments] = {};
+        consume<Format, Width == kWidestTotal>(ring, work.segment_chunks.size(segment), sums);
+        ring.release(0);
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) total[f] = kTotal ? add(total[f], sums[f]) : sums[f];
+      }
+
+      const WideTile tile(work, index, Width);
+      if constexpr (Fused) {
+        finish_heads(p, heads, tile, work.teams, ring.lines, total, Format::kLift);
+      } else {
+        const int n = tile.first_block * kBlockN + threadIdx.x / 4 * 2;
+        Outputs outputs;
+        outputs.fetch(p, n), outputs.widen(p);
+        store_all(p, outputs, n, tile.first_column, total, Format::kLift);
+      }
+    }
+  }
+#else
+  __trap();  // the plan picks this kernel only where the sm_90a code is loaded
+#endif
+}
+
+}  // namespace jax_nvfp4

@@ -1,0 +1,96 @@
+"""`PagedKVCache`: one layer's keys and values, in pages."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_nvfp4 import _checks as checks
+
+_DTYPES = (jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16)
+
+
+def _check_shape(what: str, shape: tuple[int, ...]) -> None:
+    pages, page_size, kv_heads, head_dim = shape
+    for name, size, fits, rule in (
+        ("pages", pages, pages >= 1, "at least 1"),
+        ("page_size", page_size, page_size >= 16 and page_size & (page_size - 1) == 0, "a power of two from 16"),
+        ("kv_heads", kv_heads, kv_heads >= 1, "at least 1"),
+        ("head_dim", head_dim, head_dim in (64, 128, 256), "64, 128 or 256"),
+        ("pages * page_size", pages * page_size, pages * page_size < 2**31, "less than 2**31"),
+    ):
+        if not fits:
+            raise ValueError(f"{what} {name} is {size}; it must be {rule}")
+
+
+def check_leaves(caller: str, k: Any, v: Any, k_scale: Any, v_scale: Any) -> None:
+    checks.dtype(f"{caller}: cache.k", k.dtype, _DTYPES)
+    if k.ndim != 4 or (v.shape, v.dtype) != (k.shape, k.dtype):
+        raise ValueError(
+            f"{caller}: cache.k is {k.dtype.name}{list(k.shape)} and cache.v is {v.dtype.name}{list(v.shape)}; "
+            "they must be alike, and [pages, page_size, kv_heads, head_dim]"
+        )
+    _check_shape(f"{caller}: the cache's", k.shape)
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        checks.floats(f"{caller}: cache.{name}", scale, (), "a scalar", [jnp.float32])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PagedKVCache:
+    """One layer's keys and values, which `fused_qkv` writes and `paged_attention` reads.
+
+    `k` and `v` are `[pages, page_size, kv_heads, head_dim]`, and hold the real values over the float32 scalars
+    `k_scale` and `v_scale`. It is a pytree: donate it to a jitted step, or carry it through a loop, and it is updated
+    in place.
+    """
+
+    k: jax.Array
+    v: jax.Array
+    k_scale: jax.Array
+    v_scale: jax.Array
+
+    @classmethod
+    def create(
+        cls,
+        pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.float8_e4m3fn,
+        k_scale: ArrayLike = 1.0,
+        v_scale: ArrayLike = 1.0,
+    ) -> "PagedKVCache":
+        """A cache of zeros. `page_size` is a power of two from 16, and `dtype` E4M3, bfloat16 or float16."""
+        caller = "PagedKVCache.create:"
+        try:
+            shape = tuple(map(operator.index, (pages, page_size, kv_heads, head_dim)))
+        except TypeError:
+            raise TypeError(
+                f"{caller} the sizes are {(pages, page_size, kv_heads, head_dim)}; they must be integers"
+            ) from None
+        _check_shape(caller, shape)
+        dtype = checks.dtype(f"{caller} dtype", dtype, _DTYPES)
+        # Each leaf has a buffer of its own, since donating one twice is an error.
+        scales = [
+            jnp.copy(checks.scale(f"{caller} {name}", value))
+            for name, value in (("k_scale", k_scale), ("v_scale", v_scale))
+        ]
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales)
+
+
+def leaves(caller: str, cache: object) -> dict[str, jax.Array]:
+    """The operands of an argument that must be a cache."""
+    if not isinstance(cache, PagedKVCache):
+        raise TypeError(f"{caller}: cache is a {type(cache).__name__}; make one with PagedKVCache.create")
+    named = {
+        "k": jnp.asarray(cache.k),
+        "v": jnp.asarray(cache.v),
+        "k_scale": checks.scale(f"{caller}: cache.k_scale", cache.k_scale),
+        "v_scale": checks.scale(f"{caller}: cache.v_scale", cache.v_scale),
+    }
+    check_leaves(caller, **named)
+    return named

@@ -1,0 +1,173 @@
+"""`paged_attention`: causal grouped-query attention over a `PagedKVCache`."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
+
+from jax_nvfp4 import _cache, _extension
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4._cache import PagedKVCache
+from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._primitive import Operation, result_like
+
+_LONGEST_CONTEXT = 2**30
+_FEW_ROWS = 64  # queries times their heads per KV head, up to which the context is split across the GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spec:
+    softmax_scale: float
+    window: int
+
+
+def _contract(
+    spec: _Spec,
+    q: ShapedArray,
+    page_table: ShapedArray,
+    positions: ShapedArray,
+    q_scale: ShapedArray | None = None,
+    **cache: ShapedArray,
+) -> list[ShapedArray]:
+    """Under `vmap` there are several axes of sequences."""
+    _cache.check_leaves("paged_attention", **cache)
+    _, page_size, kv_heads, head_dim = cache["k"].shape
+    checks.dtype("paged_attention: q", q.dtype, [*checks.FLOATS, jnp.float8_e4m3fn])
+    if q.shape[-1] != head_dim or q.shape[-2] % kv_heads or not q.shape[-2]:
+        raise ValueError(
+            f"paged_attention: q has {q.shape[-2]} heads of {q.shape[-1]}, but the cache has {kv_heads} of {head_dim}; "
+            f"q must have a multiple of {kv_heads} heads, of the same size"
+        )
+    if positions.shape != q.shape[:-2]:
+        raise ValueError(
+            f"paged_attention: positions has shape {positions.shape}; it must be {q.shape[:-2]}, one per query"
+        )
+    most = _LONGEST_CONTEXT // page_size
+    width = page_table.shape[-1] if page_table.ndim else 0
+    if page_table.shape[:-1] != q.shape[:-3] or (isinstance(width, int) and not 1 <= width <= most):
+        raise ValueError(
+            f"paged_attention: page_table has shape {page_table.shape}; it must have a row of 1 to {most} pages for "
+            f"each of the {q.shape[-4]} sequences"
+        )
+    return [result_like(q, q.shape, jnp.bfloat16 if q.dtype == jnp.float8_e4m3fn else q.dtype)]
+
+
+def _reference(
+    spec: _Spec,
+    q: jax.Array,
+    page_table: jax.Array,
+    positions: jax.Array,
+    q_scale: jax.Array | float = 1.0,
+    **cache: jax.Array,
+) -> list[jax.Array]:
+    pages, page_size, kv_heads, head_dim = cache["k"].shape
+    length = page_table.shape[-1] * page_size
+    exists = jnp.repeat((page_table >= 0) & (page_table < pages), page_size, axis=-1)[..., None, None]
+    keys, values = (
+        cache[name][jnp.clip(page_table, 0, pages - 1)]
+        .astype(jnp.float32)
+        .reshape(*page_table.shape[:-1], length, kv_heads, head_dim)
+        for name in ("k", "v")
+    )
+    # A weight of zero does not hide a NaN among the values, but the mask does hide a NaN score.
+    sound = exists & jnp.isfinite(values).all(axis=-1, keepdims=True)
+    keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
+
+    queries = q.astype(jnp.float32).reshape(*q.shape[:-2], kv_heads, q.shape[-2] // kv_heads, head_dim)
+    scores = jnp.einsum("...shgd,...thd->...shgt", queries, keys, precision=jax.lax.Precision.HIGHEST)
+    positions = positions[..., None, None, None]
+    age = positions - jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    logits = jnp.where(
+        (age >= 0) & (age < spec.window), scores * (spec.softmax_scale * cache["k_scale"] * q_scale), -jnp.inf
+    )
+    out = jnp.einsum("...shgt,...thd->...shgd", jax.nn.softmax(logits), values, precision=jax.lax.Precision.HIGHEST)
+    out = jnp.where(positions < 0, 0, jnp.where(positions >= length, jnp.nan, out * cache["v_scale"]))
+    return [out.reshape(q.shape).astype(jnp.bfloat16 if q.dtype == jnp.float8_e4m3fn else q.dtype)]
+
+
+def _launch(spec: _Spec, q: ShapedArray, page_table: ShapedArray, k: ShapedArray, **_: Any) -> Launch:
+    _pages, page_size, kv_heads, head_dim = k.shape
+    queries, group, width = q.shape[-3], q.shape[-2] // kv_heads, page_table.shape[-1]
+    if not isinstance(width, int):
+        raise ValueError(f"paged_attention: page_table's width is the symbol {width}; on the GPU it must be a number")
+    fields = {"head_dim": head_dim, "kv_heads": kv_heads, "group": group, "table_width": width}
+    fields |= {"page_shift": page_size.bit_length() - 1, **dataclasses.asdict(spec)}
+    if not isinstance(queries, int) or (queries > 1 and queries * group > _FEW_ROWS):
+        return Launch(fields)
+    native = _extension.load()
+    spans = -(-width * page_size // native.span_tokens(head_dim, k.dtype.itemsize))
+    partials = jax.ShapeDtypeStruct((*q.shape[:-1], spans, native.partial_floats(head_dim)), jnp.float32)
+    return Launch(fields, scratch={"partials": partials})
+
+
+_ATTENTION = Operation(
+    "paged_attention", _contract, _reference, _launch, rows=frozenset({"q", "page_table", "positions"})
+)
+
+
+def _window(window: int | None) -> int:
+    if window is None:
+        return _LONGEST_CONTEXT
+    try:
+        length = operator.index(window)
+    except TypeError:
+        raise TypeError(f"paged_attention: window is {window!r}; it must be a Python integer or None") from None
+    if length < 1:
+        raise ValueError(f"paged_attention: window is {length}; it must be at least 1, or None")
+    return min(length, _LONGEST_CONTEXT)
+
+
+def paged_attention(
+    q: ArrayLike,
+    cache: PagedKVCache,
+    page_table: ArrayLike,
+    positions: ArrayLike,
+    *,
+    softmax_scale: ArrayLike | None = None,
+    q_scale: ArrayLike | None = None,
+    window: int | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Each query attends to its sequence's cache, from position 0 to its own, with a float32 softmax.
+
+    What a query does not read cannot reach its result. One that would read a page outside the cache, or a position
+    past its table, gets NaN. With the CUDA kernels, a query's bits depend on nothing but what it reads.
+
+    Args:
+      q: `[B, S, q_heads, head_dim]`, of bfloat16, float16, float32 or E4M3.
+      cache: it must already hold the queries' own keys and values.
+      page_table: int32 `[B, P]`: the pages of each sequence, in order.
+      positions: int32 `[B, S]`. A negative one gives zeros.
+      softmax_scale: what multiplies the scores; by default `head_dim ** -0.5`.
+      q_scale: what `fused_qkv` divided an E4M3 `q` by.
+      window: a query reads only this many positions, its own included.
+      implementation: as in `matmul`.
+
+    Returns:
+      An array like `q`; bfloat16, if `q` is E4M3.
+    """
+    q = jnp.asarray(q)
+    leaves = _cache.leaves("paged_attention", cache)
+    if q.ndim != 4:
+        raise ValueError(f"paged_attention: q has shape {q.shape}; it must be [sequences, queries, q_heads, head_dim]")
+    if q_scale is not None:
+        q_scale = checks.scale("paged_attention: q_scale", q_scale)
+    elif q.dtype == jnp.float8_e4m3fn:
+        raise ValueError("paged_attention: q is E4M3 but q_scale is None; pass the q_scale that it was made with")
+    if isinstance(softmax_scale, jax.core.Tracer):
+        q_scale = checks.scale("paged_attention: softmax_scale", softmax_scale) * (1 if q_scale is None else q_scale)
+        softmax_scale = 1.0
+    default = leaves["k"].shape[-1] ** -0.5
+    spec = _Spec(
+        checks.positive("paged_attention: softmax_scale", default if softmax_scale is None else softmax_scale),
+        _window(window),
+    )
+    page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
+    positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
+    return _ATTENTION(spec, implementation, q=q, page_table=page_table, positions=positions, q_scale=q_scale, **leaves)[
+        0
+    ]

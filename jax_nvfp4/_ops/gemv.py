@@ -1,0 +1,112 @@
+"""`nvfp4_gemv`: a batch of NVFP4 matrices, each times an NVFP4 vector, read as the caller has them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._formats.base import as_float
+from jax_nvfp4._formats.fp4 import e2m1, nibbles
+from jax_nvfp4._primitive import Operation, result_like
+from jax_nvfp4._swizzle import swizzled_shape, unswizzle
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spec:
+    swizzled: bool
+    out_dtype: np.dtype
+
+
+def _contract(
+    spec: _Spec, a: ShapedArray, a_scales: ShapedArray, b: ShapedArray, b_scales: ShapedArray, scale: ShapedArray
+) -> list[ShapedArray]:
+    """Under `vmap`, L is several axes, of which `scale` has the first few."""
+    *batch, m, size = a.shape
+    for name, codes in (("a", a), ("b", b)):
+        checks.dtype(f"nvfp4_gemv: {name}", codes.dtype, [jnp.uint8])
+    if size % 8 or not size:
+        raise ValueError(f"nvfp4_gemv: a has shape {a.shape}, so K is {2 * size}; K must be a positive multiple of 16")
+    if b.shape != (*batch, size):
+        raise ValueError(
+            f"nvfp4_gemv: b has shape {b.shape}; for a of shape {a.shape} it must be {(*batch, size)}, [L, K/2]"
+        )
+    blocks = size // 8
+    for name, scales, plain, rows in (("a_scales", a_scales, (m, blocks), m), ("b_scales", b_scales, (blocks,), 1)):
+        checks.dtype(f"nvfp4_gemv: {name}", scales.dtype, checks.E4M3_OR_BYTES)
+        shapes = {False: (*batch, *plain), True: (*batch, *swizzled_shape(rows, blocks))}
+        if scales.shape != shapes[spec.swizzled]:
+            raise ValueError(
+                f"nvfp4_gemv: {name} has shape {scales.shape}; for a of shape {a.shape} it must be "
+                f"{shapes[spec.swizzled]}, or {shapes[not spec.swizzled]} with swizzled={not spec.swizzled}"
+            )
+    if scale.shape != tuple(batch[: scale.ndim]):
+        raise ValueError(f"nvfp4_gemv: scale has shape {scale.shape}; it must be a scalar or {tuple(batch)}, [L]")
+    return [result_like(a, (*batch, m), spec.out_dtype)]
+
+
+def _reference(
+    spec: _Spec, a: jax.Array, a_scales: jax.Array, b: jax.Array, b_scales: jax.Array, scale: jax.Array
+) -> list[jax.Array]:
+    def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
+        *batch, rows, size = codes.shape
+        data = scales.view(jnp.uint8)
+        plain = (
+            jnp.asarray(unswizzle(data, rows, size // 8)) if spec.swizzled else data.reshape(*batch, rows, size // 8)
+        )
+        return e2m1(nibbles(codes)) * jnp.repeat(as_float(plain, jnp.float8_e4m3fn), 16, axis=-1)
+
+    total = (decode(a, a_scales) * decode(b[..., None, :], b_scales)).sum(axis=-1)
+    return [(total * jax.lax.broadcast_in_dim(scale, total.shape, range(scale.ndim))).astype(spec.out_dtype)]
+
+
+def _launch(spec: _Spec, a: ShapedArray, **_: Any) -> Launch:
+    return Launch({"m": a.shape[-2], "blocks": a.shape[-1] // 8, "swizzled": spec.swizzled})
+
+
+_MATRICES = frozenset({"a", "a_scales"})
+_GEMV = Operation(
+    "nvfp4_gemv", _contract, _reference, _launch, rows=_MATRICES | {"b", "b_scales", "scale"}, bulky=_MATRICES
+)
+
+
+def nvfp4_gemv(
+    a: ArrayLike,
+    a_scales: ArrayLike,
+    b: ArrayLike,
+    b_scales: ArrayLike,
+    *,
+    scale: ArrayLike = 1.0,
+    swizzled: bool = False,
+    out_dtype: DTypeLike = jnp.float16,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`c[l, m] = scale[l] * sum over k of a[l, m, k] * a_scales[l, m, k/16] * b[l, k] * b_scales[l, k/16]`.
+
+    The sum is in float32. With the CUDA kernel, an output's bits depend neither on L nor on the scales' layout.
+
+    Args:
+      a: uint8 `[L, M, K/2]`, two E2M1 codes to a byte with the even k in the low nibble.
+      a_scales: E4M3 or uint8 `[L, M, K/16]`.
+      b: uint8 `[L, K/2]`.
+      b_scales: E4M3 or uint8 `[L, K/16]`.
+      scale: a scalar or `[L]`: the product of the two global scales.
+      swizzled: the scales are `swizzle_scales(a_scales)` and `swizzle_scales(b_scales[:, None])`.
+      out_dtype: float16, bfloat16 or float32.
+      implementation: as in `matmul`.
+
+    Returns:
+      `[L, M]`.
+    """
+    a = jnp.asarray(a)
+    if a.ndim != 3:
+        raise ValueError(f"nvfp4_gemv: a has shape {a.shape}; it must be [L, M, K/2]")
+    factors = checks.real("nvfp4_gemv: scale", scale)
+    checks.values("nvfp4_gemv: scale", factors, checks.non_finite, "is NaN or infinite", "it must be finite")
+    spec = _Spec(bool(swizzled), checks.dtype("nvfp4_gemv: out_dtype", out_dtype, checks.FLOATS))
+    return _GEMV(spec, implementation, a=a, a_scales=a_scales, b=b, b_scales=b_scales, scale=factors)[0]

@@ -1,0 +1,234 @@
+"""`paged_attention`."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import activations, bits, relative_error
+
+from jax_nvfp4 import PagedKVCache, paged_attention
+
+E4M3 = "float8_e4m3fn"
+
+
+@dataclasses.dataclass
+class Context:
+    """Sequences on shuffled pages, with NaN in every slot that they do not use."""
+
+    lengths: tuple
+    kv_heads: int = 2
+    group: int = 4
+    head_dim: int = 128
+    dtype: str = E4M3
+    page_size: int = 16
+    q_dtype: str = "bfloat16"
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        width = -(-max(self.lengths) // self.page_size)
+        pages = len(self.lengths) * width + 1
+        self.table = (1 + rng.permutation(pages - 1)).reshape(-1, width).astype("i4")
+        self.k, self.v = np.full((2, pages, self.page_size, self.kv_heads, self.head_dim), np.nan, self.dtype)
+        for sequence, length in enumerate(self.lengths):
+            for array in (self.k, self.v):
+                array[self.slots(sequence, np.arange(length))] = 80 * rng.normal(size=(length, *array.shape[2:])).clip(
+                    -5, 5
+                )
+            self.table[sequence, -(-length // self.page_size) :] = -1
+        self.q = activations(
+            (len(self.lengths), max(self.lengths), self.kv_heads * self.group, self.head_dim), self.q_dtype
+        )
+
+    def slots(self, sequence, positions):
+        return self.table[sequence, positions // self.page_size], positions % self.page_size
+
+    @property
+    def cache(self):
+        return PagedKVCache(jnp.asarray(self.k), jnp.asarray(self.v), jnp.float32(0.03), jnp.float32(0.5))
+
+    def queries(self, positions):
+        return self.q[np.arange(len(positions))[:, None], np.clip(positions, 0, self.q.shape[1] - 1)]
+
+    def run(self, positions, **options):
+        options |= {"q_scale": 1.5} if self.q_dtype == E4M3 else {}
+        return np.asarray(paged_attention(self.queries(positions), self.cache, self.table, positions, **options))
+
+    def exact(self, positions, window=10**9, softmax_scale=None):
+        q = self.queries(positions).astype("f8") * (1.5 if self.q_dtype == E4M3 else 1)
+        out = np.zeros(q.shape)
+        for sequence, length in enumerate(self.lengths):
+            k, v = (array[self.slots(sequence, np.arange(length))].astype("f8") for array in (self.k, self.v))
+            for i, position in enumerate(positions[sequence]):
+                if position >= 0:
+                    seen = slice(max(0, position - window + 1), position + 1)
+                    own = q[sequence, i].reshape(self.kv_heads, self.group, -1)
+                    logits = own @ k[seen].transpose(1, 2, 0) * 0.03 * (softmax_scale or self.head_dim**-0.5)
+                    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+                    mean = weights @ v[seen].swapaxes(0, 1) / weights.sum(axis=-1, keepdims=True)
+                    out[sequence, i] = 0.5 * mean.reshape(-1, self.head_dim)
+        return out
+
+    def last(self, count):
+        """Each sequence's last positions, which are negative before its start."""
+        return (np.array(self.lengths)[:, None] + np.arange(-count, 0)).astype("i4")
+
+
+KINDS = [
+    {},
+    {"head_dim": 64, "group": 3, "page_size": 64, "q_dtype": "float16"},
+    {"head_dim": 256, "group": 1, "page_size": 512, "q_dtype": E4M3},
+    {"dtype": "bfloat16", "group": 7, "kv_heads": 1, "q_dtype": "float16"},
+    {"dtype": "bfloat16", "head_dim": 64, "group": 2, "kv_heads": 3},
+    {"dtype": "bfloat16", "head_dim": 256, "group": 2, "kv_heads": 1, "q_dtype": "float32"},
+    {"dtype": "float16", "group": 20, "kv_heads": 1, "page_size": 32, "q_dtype": "float32"},
+    {"dtype": "float16", "head_dim": 256, "group": 2, "kv_heads": 1},
+    {"dtype": "float16", "head_dim": 64, "group": 70, "kv_heads": 1},
+]
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(("count", "options"), [(1, {}), (3, {"window": 300, "softmax_scale": 0.2}), (70, {})])
+def test_against_float64(kind, count, options, implementation):
+    context = Context((1, 700, 257, 64), **kind)
+    positions = context.last(count)
+    got = context.run(positions, implementation=implementation, **options)
+    assert got.dtype == ("bfloat16" if context.q_dtype == E4M3 else context.q_dtype)
+    assert not got[positions < 0].any()
+    for own, want in zip(got, context.exact(positions, **options), strict=True):
+        assert relative_error(own, want) <= 6e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("window", [None, 333])
+def test_decode_and_prefill_give_the_same_bits(kind, window):
+    context = Context((1100, 1100), **kind)
+    whole = bits(context.run(context.last(1100), window=window))
+    rng = np.random.default_rng(0)
+    for count, spare in ((1, 0), (1, 0), (1, 3000), (3, 0), (90, 7)):
+        context.table = np.pad(context.table, ((0, 0), (0, spare)), constant_values=2**30)
+        positions = rng.integers(0, 1100, (2, count), dtype="i4")
+        np.testing.assert_array_equal(bits(context.run(positions, window=window)), whole[[[0], [1]], positions])
+
+
+@pytest.mark.gpu
+def test_a_long_context():
+    context = Context((33_000,), kv_heads=1)
+    many = context.run(context.last(20))
+    assert relative_error(many, context.exact(context.last(20))) <= 6e-3
+    np.testing.assert_array_equal(bits(context.run(context.last(1))), bits(many[:, -1:]))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, "bfloat16", "float16"])
+@pytest.mark.parametrize("copies", [1, 10])
+def test_what_a_query_does_not_read_cannot_reach_it(dtype, copies, implementation):
+    """Neither what lies between two windows, nor what only its neighbours read."""
+    context = Context((600,), dtype=dtype)
+    positions = np.tile(np.array([[30, 50, 590, 599]], "i4"), copies)
+    clean = context.run(positions, window=16, implementation=implementation)
+    for array in (context.k, context.v):
+        array[context.slots(0, np.r_[:15, 31:35, 51:575])] = np.nan
+    context.v[context.slots(0, np.array([595]))] = np.nan if dtype == E4M3 else np.inf
+    context.table[0, 4:35] = 10**6
+    got = context.run(positions, window=16, implementation=implementation)
+    np.testing.assert_array_equal(bits(got[positions < 595]), bits(clean[positions < 595]))
+    assert np.isfinite(clean.astype("f4")).all() and not np.isfinite(got[positions > 595].astype("f4")).any()
+
+
+@pytest.mark.parametrize("page", [-1, 21, 2**31 - 1, -(2**31)])
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_page_or_position_out_of_range_gives_nan(page, count, implementation):
+    context = Context((80, 80, 80, 80))
+    positions = context.last(count)
+    clean = context.run(positions, implementation=implementation)
+    context.table[0, 4] = page
+    positions[1, -1], positions[2, -1] = 80, 2**31 - 1
+    got = context.run(positions, implementation=implementation)
+    bad = positions >= np.array([[64], [80], [80], [80]])
+    assert np.isnan(got[bad].astype("f4")).all()
+    np.testing.assert_array_equal(bits(got[~bad]), bits(clean[~bad]))
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_queries_beyond_the_range_of_float16(size, implementation):
+    context = Context((100,))
+    context.q *= context.q.dtype.type(size)
+    got = context.run(context.last(2), softmax_scale=0.1 / size, implementation=implementation)
+    assert relative_error(got, context.exact(context.last(2), softmax_scale=0.1 / size)) <= 6e-3
+
+
+def test_vmap_and_a_traced_scale(implementation):
+    context = Context((40, 33))
+    positions = context.last(3)
+
+    def one(q, positions, scale):
+        return paged_attention(
+            q[:, None],
+            context.cache,
+            context.table,
+            positions[:, None],
+            softmax_scale=scale,
+            implementation=implementation,
+        )[:, 0]
+
+    got = jax.jit(jax.vmap(one, (1, 1, None), 1))(context.queries(positions), positions, 0.05)
+    assert relative_error(got, context.exact(positions, softmax_scale=0.05)) <= 6e-3
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (2, 0)])
+def test_no_queries(shape, implementation):
+    q, cache = np.zeros((*shape, 2, 64), "f2"), PagedKVCache.create(1, 16, 1, 64)
+    out = paged_attention(q, cache, np.zeros((shape[0], 1), "i4"), np.zeros(shape, "i4"), implementation=implementation)
+    assert out.shape == q.shape
+
+
+def test_a_prefill_has_no_scratch():
+    pytest.importorskip("jax_nvfp4._native")
+    shapes = [jax.ShapeDtypeStruct(*pair) for pair in (((1, 4096, 8, 64), "f2"), ((1, 256), "i4"), ((1, 4096), "i4"))]
+    traced = jax.jit(paged_attention).trace(shapes[0], PagedKVCache.create(1, 16, 2, 64), *shapes[1:])
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @jax_nvfp4_paged_attention") == 1 and "partials" not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": np.ones((2, 4, 64), "f2")}, r"q has shape \(2, 4, 64\)"),
+        ({"q": np.ones((2, 1, 3, 64), "f2")}, "q has 3 heads of 64, but the cache has 2 of 64"),
+        ({"q": np.ones((2, 1, 4, 128), "f2")}, "q has 4 heads of 128"),
+        ({"q": np.ones((2, 1, 4, 64), "i4")}, "q is int32"),
+        ({"q": np.ones((2, 1, 4, 64), E4M3)}, "q is E4M3 but q_scale is None"),
+        ({"page_table": np.zeros((3, 1), "i4")}, r"page_table has shape \(3, 1\).*each of the 2 sequences"),
+        ({"page_table": np.zeros((2, 0), "i4")}, r"page_table has shape \(2, 0\)"),
+        ({"page_table": np.zeros((2, 1), "f4")}, "page_table is float32"),
+        ({"positions": np.zeros(2, "i4")}, r"positions has shape \(2,\); it must be \(2, 1\)"),
+        ({"window": 0}, "window is 0"),
+        ({"window": 1.5}, "window is 1.5"),
+        ({"softmax_scale": np.nan}, "softmax_scale is nan"),
+        ({"q_scale": -1.0}, "q_scale is -1.0"),
+        (
+            {"cache": PagedKVCache(np.ones((1, 16, 2, 64), "f2"), np.ones((2, 16, 2, 64), "f2"), 1.0, 1.0)},
+            "must be alike",
+        ),
+        ({"cache": PagedKVCache(*np.ones((2, 1, 16, 2, 64), "f2"), 0.0, 1.0)}, "cache.k_scale is 0.0"),
+    ],
+)
+def test_mistakes_fail_at_trace_time(changes, message):
+    zeros = np.zeros((2, 1), "i4")
+    given = {
+        "q": np.ones((2, 1, 4, 64), "f2"),
+        "cache": PagedKVCache.create(1, 16, 2, 64),
+        "page_table": zeros,
+        "positions": zeros,
+    }
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(functools.partial(paged_attention, **given | changes))
+
+
+def test_it_has_no_derivative():
+    zeros, cache = np.zeros((1, 1), "i4"), PagedKVCache.create(1, 16, 1, 64)
+    with pytest.raises(TypeError, match="paged_attention is for inference and has no derivative"):
+        jax.grad(lambda q: paged_attention(q, cache, zeros, zeros).sum())(jnp.ones((1, 1, 1, 64)))
