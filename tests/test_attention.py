@@ -156,7 +156,8 @@ def test_a_page_or_position_out_of_range_gives_nan(page, count, implementation):
 def test_queries_beyond_the_range_of_float16(size, implementation):
     context = Context((100,))
     context.q *= context.q.dtype.type(size)
-    got = context.run(context.last(2), softmax_scale=0.1 / size, implementation=implementation)
+    got = context.run(context.last(2), softmax_scale=0.1 / size, out_dtype="f4", implementation=implementation)
+    assert got.dtype == np.float32
     assert relative_error(got, context.exact(context.last(2), softmax_scale=0.1 / size)) <= 6e-3
 
 

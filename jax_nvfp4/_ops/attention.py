@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _cache, _extension
 from jax_nvfp4 import _checks as checks
@@ -15,6 +16,7 @@ from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._custom_call import Launch
 from jax_nvfp4._primitive import Operation, result_like
 
+_QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
 _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context is split across the GPU
 
@@ -23,6 +25,7 @@ _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context
 class _Spec:
     softmax_scale: float
     window: int
+    out_dtype: np.dtype
 
 
 def _contract(
@@ -36,7 +39,7 @@ def _contract(
     """Under `vmap` there are several axes of sequences."""
     _cache.check_leaves("paged_attention", **cache)
     _, page_size, kv_heads, head_dim = cache["k"].shape
-    checks.dtype("paged_attention: q", q.dtype, [*checks.FLOATS, jnp.float8_e4m3fn])
+    checks.dtype("paged_attention: q", q.dtype, _QUERY_DTYPES)
     if q.shape[-1] != head_dim or q.shape[-2] % kv_heads or not q.shape[-2]:
         raise ValueError(
             f"paged_attention: q has {q.shape[-2]} heads of {q.shape[-1]}, but the cache has {kv_heads} of {head_dim}; "
@@ -53,7 +56,7 @@ def _contract(
             f"paged_attention: page_table has shape {page_table.shape}; it must have a row of 1 to {most} pages for "
             f"each of the {q.shape[-4]} sequences"
         )
-    return [result_like(q, q.shape, jnp.bfloat16 if q.dtype == jnp.float8_e4m3fn else q.dtype)]
+    return [result_like(q, q.shape, spec.out_dtype)]
 
 
 def _reference(
@@ -86,7 +89,7 @@ def _reference(
     )
     out = jnp.einsum("...shgt,...thd->...shgd", jax.nn.softmax(logits), values, precision=jax.lax.Precision.HIGHEST)
     out = jnp.where(positions < 0, 0, jnp.where(positions >= length, jnp.nan, out * cache["v_scale"]))
-    return [out.reshape(q.shape).astype(jnp.bfloat16 if q.dtype == jnp.float8_e4m3fn else q.dtype)]
+    return [out.reshape(q.shape).astype(spec.out_dtype)]
 
 
 def _launch(spec: _Spec, q: ShapedArray, page_table: ShapedArray, k: ShapedArray, **_: Any) -> Launch:
@@ -95,7 +98,7 @@ def _launch(spec: _Spec, q: ShapedArray, page_table: ShapedArray, k: ShapedArray
     if not isinstance(width, int):
         raise ValueError(f"paged_attention: page_table's width is the symbol {width}; on the GPU it must be a number")
     fields = {"head_dim": head_dim, "kv_heads": kv_heads, "group": group, "table_width": width}
-    fields |= {"page_shift": page_size.bit_length() - 1, **dataclasses.asdict(spec)}
+    fields |= {"page_shift": page_size.bit_length() - 1, "softmax_scale": spec.softmax_scale, "window": spec.window}
     if not isinstance(queries, int) or (queries > 1 and queries * group > _FEW_ROWS):
         return Launch(fields)
     native = _extension.load()
@@ -130,6 +133,7 @@ def paged_attention(
     softmax_scale: ArrayLike | None = None,
     q_scale: ArrayLike | None = None,
     window: int | None = None,
+    out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Each query attends to its sequence's cache, from position 0 to its own, with a float32 softmax.
@@ -145,10 +149,11 @@ def paged_attention(
       softmax_scale: what multiplies the scores; by default `head_dim ** -0.5`.
       q_scale: what `fused_qkv` divided an E4M3 `q` by.
       window: a query reads only this many positions, its own included.
+      out_dtype: bfloat16, float16 or float32; by default `q`'s, or bfloat16 if that is E4M3.
       implementation: as in `matmul`.
 
     Returns:
-      An array like `q`; bfloat16, if `q` is E4M3.
+      An array of `q`'s shape.
     """
     q = jnp.asarray(q)
     leaves = _cache.leaves("paged_attention", cache)
@@ -161,10 +166,14 @@ def paged_attention(
     if isinstance(softmax_scale, jax.core.Tracer):
         q_scale = checks.scale("paged_attention: softmax_scale", softmax_scale) * (1 if q_scale is None else q_scale)
         softmax_scale = 1.0
+    if out_dtype is None:
+        own = checks.dtype("paged_attention: q", q.dtype, _QUERY_DTYPES)
+        out_dtype = jnp.bfloat16 if own == jnp.float8_e4m3fn else own
     default = leaves["k"].shape[-1] ** -0.5
     spec = _Spec(
         checks.positive("paged_attention: softmax_scale", default if softmax_scale is None else softmax_scale),
         _window(window),
+        checks.dtype("paged_attention: out_dtype", out_dtype, checks.FLOATS),
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
