@@ -1,7 +1,7 @@
 """What is measured: the suites of (format, shape, rows), and who competes in each."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 SHAPES = {  # N, K
     "8b.qkv": (6144, 4096),
@@ -32,10 +32,17 @@ GGUF_SHAPES = {
 OTHER_FORMATS = ("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "fp8")
 OTHER_SHAPES = [(4096, 2816), (2816, 8192), (24576, 4096)]
 ROWS = (1, 8, 16, 32, 64)
+PREFILL_ROWS = (256, 2048)
+GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
+Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
+SUITES = ("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches", "gemv", "qkv", "attention", "quantize")
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
+    """In "gemv", `rows` is L and `format` the scales' layout. In "attention", it is `n` sequences of `k` positions
+    with `rows` queries each. In "quantize", `format` is the method."""
+
     suite: str
     format: str
     n: int
@@ -45,7 +52,8 @@ class Cell:
     peers: tuple[str, ...] = ()
 
 
-def cells() -> Iterator[Cell]:
+def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
+    """`kernel_for(rows, n, k)` names the kernel that NVFP4 takes."""
     for n, k in SHAPES.values():
         yield from (Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")) for rows in ROWS)
     for n, k in ODD_SHAPES:
@@ -60,3 +68,18 @@ def cells() -> Iterator[Cell]:
     for format in ("bf16", "f16"):
         for n, k in SHAPES.values():
             yield from (Cell("16-bit", format, n, k, rows, peers=("cublas",)) for rows in ROWS)
+    for n, k in SHAPES.values():
+        yield from (Cell("prefill", "nvfp4", n, k, rows, peers=("humming", "cublas")) for rows in PREFILL_ROWS)
+        yield from (Cell("prefill", format, n, k, 2048) for format in ("Q4_K", "Q6_K"))
+    for n, k in SHAPES.values():
+        switches = {rows for rows in range(1, 1024) if kernel_for(rows, n, k) != kernel_for(rows + 1, n, k)}
+        for rows in sorted(switches | {64, 128}):
+            yield from (Cell("switches", "nvfp4", n, k, rows + more) for more in (0, 1))
+    for layout in ("plain", "swizzled"):
+        yield from (Cell("gemv", layout, *shape, peers=("jax",) * (layout == "plain")) for shape in GEMV_SHAPES)
+    for rows in (*ROWS, 512, 4096):
+        yield Cell("qkv", "f16", *SHAPES["8b.qkv"], rows, "float16", ("cublas", "jax"))
+    yield from (Cell("qkv", "nvfp4", *SHAPES["8b.qkv"], rows, peers=("matmul",)) for rows in ROWS)
+    for shape in ((64, 1024, 1), (1, 32768, 1), (1, 1024, 1), (1, 4096, 4096)):
+        yield Cell("attention", "fp8", *shape, peers=("cudnn",))
+    yield from (Cell("quantize", method, *SHAPES["8b.gate_up"], 1) for method in ("absmax", "search"))

@@ -5,8 +5,14 @@ import statistics
 import time
 from collections.abc import Callable
 
+from cells import Cell
+
 WORKING_SET = 400e6  # bytes of distinct weights, several times the L2 cache
-WALKS = 6  # over those weights in one program, each with its own activations
+
+
+def walks(cell: Cell) -> int:
+    """Over those weights in one program, each with its own activations. Slow calls need no more than one."""
+    return 6 if cell.rows <= 64 and cell.suite not in ("switches", "quantize") else 1
 
 
 def copies(weight_bytes: float) -> int:

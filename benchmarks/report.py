@@ -1,13 +1,12 @@
-"""Results as Markdown tables, each figure beside its target, and as a chart."""
+"""Results as Markdown tables, each figure beside its target."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from cells import ROWS, SHAPES
+from cells import PREFILL_ROWS, ROWS, SHAPES
 
 Row = dict[str, Any]
 LAUNCH = 3.5  # microseconds that a bound allows beyond streaming
@@ -108,6 +107,119 @@ def _sixteen_bit(rows: list[Row]) -> Iterator[str]:
     yield _table(["Format", "N x K", "Floor", *map(str, ROWS)], lines)
 
 
+def _ratio(row: Row, peer: str, most: float | None) -> str:
+    """Our time over a peer's, beside its limit."""
+    if peer not in row:
+        return ""
+    ratio = row["ours"] / row[peer]
+    return f"{ratio:.2f}" if most is None else f"{_mark(ratio, ratio <= most)} (target {most})"
+
+
+def _prefill(rows: list[Row]) -> Iterator[str]:
+    yield "## Prefill"
+    nvfp4 = [row for row in rows if row["format"] == "nvfp4"]
+    if "humming" in nvfp4[0]:
+        ratios = {count: _speedups(nvfp4, "humming", count) for count in PREFILL_ROWS}
+        means = {count: statistics.geometric_mean(own) for count, own in ratios.items()}
+        yield _table(
+            ["Rows", "Humming's time over ours, geometric mean (target 1)", "Worst shape (target 0.8)"],
+            [
+                [count, _mark(means[count], means[count] >= 1), _mark(min(own), min(own) >= 0.8)]
+                for count, own in ratios.items()
+            ],
+        )
+    times = {(row["format"], row["n"], row["k"], row["rows"]): row["ours"] for row in rows}
+    lines = []
+    for row in nvfp4:
+        others = [times.get((format, row["n"], row["k"], row["rows"]), 0) / row["ours"] for format in ("Q4_K", "Q6_K")]
+        figures = [row.get(key, "") for key in ("floor", "ours", "humming", "cublas")]
+        lines.append(
+            [_shape(row), row["rows"], *figures, *(_mark(ratio, ratio <= 1.3) if ratio else "" for ratio in others)]
+        )
+    yield _table(
+        ["N x K", "Rows", "Floor", "NVFP4", "Humming", "cuBLAS bf16", "Q4_K over NVFP4 (target 1.3)", "Q6_K (1.3)"],
+        lines,
+    )
+
+
+def _switches(rows: list[Row]) -> Iterator[str]:
+    yield "## One more row"
+    yield "At 64 and 128 rows, and wherever NVFP4 changes kernel below 1,024. The target is 0.95 to 1.5."
+    lines = []
+    for first, times in _by_weight(rows):
+        steps = {
+            count: times[count + 1, dtype] / time
+            for (count, dtype), time in times.items()
+            if (count + 1, dtype) in times
+        }
+        lines.append(
+            [_shape(first), ", ".join(f"{count}: {_mark(step, 0.95 <= step <= 1.5)}" for count, step in steps.items())]
+        )
+    yield _table(["N x K", "Rows: the time of one more over theirs"], lines)
+
+
+def _gemv(rows: list[Row], h200: bool) -> Iterator[str]:
+    yield "## NVFP4 x NVFP4 GEMV"
+    target = 0.62 if h200 else 0.75
+    for layout in ("plain", "swizzled"):
+        mean = statistics.geometric_mean(row["floor"] / row["ours"] for row in rows if row["format"] == layout)
+        yield f"Floor over time with {layout} scales, geometric mean: {_mark(mean, mean >= target)} (target {target})."
+    yield _table(
+        ["M, K, L", "Scales", "Floor", "Ours", "Plain JAX"],
+        [
+            [f"{row['n']}, {row['k']}, {row['rows']}", row["format"], row["floor"], row["ours"], row.get("jax", "")]
+            for row in rows
+        ],
+    )
+
+
+def _qkv(rows: list[Row]) -> Iterator[str]:
+    yield "## Fused QKV"
+    yield "K = 4096, with 32 Q and 8 KV heads of 128, both norms, RoPE and an FP8 cache. cuBLAS does the product alone."
+    lines = []
+    for row in (row for row in rows if row["format"] == "f16"):
+        count = row["rows"]
+        ratios = (
+            _ratio(row, "cublas", 1 if count <= 64 else 1.2 if count == 4096 else None),
+            _ratio(row, "jax", 1 if count > 64 else None),
+        )
+        lines.append([count, *(row.get(key, "") for key in ("floor", "ours", "cublas", "jax")), *ratios])
+    yield _table(["Rows", "Floor", "Ours, f16", "cuBLAS", "Plain JAX", "Ours over cuBLAS", "Over plain JAX"], lines)
+    extra = [(row, row["ours"] - row["matmul"]) for row in rows if "matmul" in row]
+    yield _table(
+        ["Rows", "Ours, NVFP4", "Our `matmul`", "Difference (target 2)"],
+        [[row["rows"], row["ours"], row["matmul"], _mark(more, more <= 2)] for row, more in extra],
+    )
+
+
+def _attention(rows: list[Row]) -> Iterator[str]:
+    yield "## Paged attention"
+    yield "32 Q and 8 KV heads of 128. Ours reads an FP8 cache in shuffled pages of 16, and cuDNN a dense bf16 one."
+    lines = []
+    for row in rows:
+        if row["rows"] > 1:
+            target, most = "3 times cuDNN", 3 * row.get("cudnn", math.inf)
+        elif share := {(64, 1024): 0.7, (1, 32768): 0.55}.get((row["n"], row["k"])):
+            target, most = f"floor/{share}", row["floor"] / share
+        else:
+            target, most = "", 8
+        ours = _mark(row["ours"], row["ours"] <= most)
+        lines.append(
+            [row["n"], row["k"], row["rows"], row["floor"], ours, f"{most:.1f} {target}".strip(), row.get("cudnn", "")]
+        )
+    yield _table(["Sequences", "Context", "Queries", "Floor", "Ours", "Target", "cuDNN"], lines)
+
+
+def _quantize(rows: list[Row]) -> Iterator[str]:
+    yield "## Quantizing a bf16 matrix"
+    targets = {"absmax": 5, "search": 25}
+    times = [(row, row["ours"] / 1e3, targets[row["format"]]) for row in rows]
+    yield _table(
+        ["N x K", "Method", "Milliseconds", "Target"],
+        [[_shape(row), row["format"], _mark(time, time <= most), most] for row, time, most in times],
+    )
+
+
 def tables(results: dict[str, Any]) -> str:
     h200 = "H200" in results["card"]
     suites: dict[str, list[Row]] = {}
@@ -127,34 +239,15 @@ def tables(results: dict[str, Any]) -> str:
         parts += _gguf(suites["gguf"], h200)
     if "other" in suites:
         parts += ["## Other formats", _bounded(suites["other"], 0.55, (1, 16))]
-    if "16-bit" in suites:
-        parts += _sixteen_bit(suites["16-bit"])
-    return "\n\n".join(parts) + "\n"
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Each contender's speed as a share of the floor's, at 1, 16 and 64 rows."""
-    from matplotlib.figure import Figure
-
-    rows = [row for row in results["cells"] if row["suite"] == "nvfp4"]
-    if not rows:
-        return
-    series = {
-        "ours": ("jax_nvfp4", "#1f6fd0"),
-        "humming": ("Humming", "#e08a1e"),
-        "cublas": ("cuBLAS bf16", "#777777"),
-        "jax": ("plain JAX", "#c4c4c4"),
+    sections = {
+        "16-bit": _sixteen_bit,
+        "prefill": _prefill,
+        "switches": _switches,
+        "gemv": lambda rows: _gemv(rows, h200),
+        "qkv": _qkv,
+        "attention": _attention,
+        "quantize": _quantize,
     }
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    for axes, count in zip(figure.subplots(1, 3, sharey=True), (1, 16, 64), strict=True):
-        cells = [row for row in rows if row["rows"] == count]
-        for i, (key, (label, colour)) in enumerate(series.items()):
-            shares = [100 * cell["floor"] / cell.get(key, math.nan) for cell in cells]
-            axes.bar([j + 0.21 * (i - 1.5) for j in range(len(cells))], shares, 0.21, label=label, color=colour)
-        axes.set_xticks(range(len(cells)), [NAMES[cell["n"], cell["k"]] for cell in cells], rotation=35, ha="right")
-        axes.set(title=f"{count} row{'s' * (count > 1)}", ylim=(0, 100))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("floor / time, % (higher is faster)")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle(f"NVFP4 weights times bf16 activations, {results['card']}")
-    figure.savefig(path, dpi=110)
+    for suite, section in sections.items():
+        parts += section(suites[suite]) if suite in suites else []
+    return "\n\n".join(parts) + "\n"

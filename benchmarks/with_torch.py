@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from cells import Cell
-from method import WALKS, Program, copies
+from method import Program, copies, walks
 
 torch.set_grad_enabled(False)
 
@@ -24,12 +24,12 @@ def _capture(calls: Sequence[Callable[[], object]]) -> Program:
 
 
 def _walk(cell: Cell, layers: Sequence[Callable[[torch.Tensor], object]]) -> Program:
-    xs = torch.randn(WALKS, cell.rows, cell.k, dtype=torch.bfloat16, device="cuda")
+    xs = torch.randn(walks(cell), cell.rows, cell.k, dtype=getattr(torch, cell.dtype), device="cuda")
     return _capture([functools.partial(layer, x) for x in xs for layer in layers])
 
 
 def cublas(cell: Cell) -> Program:
-    dense = torch.randn(copies(2 * cell.n * cell.k), cell.n, cell.k, dtype=torch.bfloat16, device="cuda")
+    dense = torch.randn(copies(2 * cell.n * cell.k), cell.n, cell.k, dtype=getattr(torch, cell.dtype), device="cuda")
     return _walk(cell, [functools.partial(torch.nn.functional.linear, weight=one) for one in dense])
 
 

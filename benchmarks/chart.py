@@ -1,0 +1,35 @@
+"""The README's chart."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from report import NAMES
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    """Each contender's speed as a share of the floor's, at 1, 16 and 64 rows."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in results["cells"] if row["suite"] == "nvfp4"]
+    if not rows:
+        return
+    series = {
+        "ours": ("jax_nvfp4", "#1f6fd0"),
+        "humming": ("Humming", "#e08a1e"),
+        "cublas": ("cuBLAS bf16", "#777777"),
+        "jax": ("plain JAX", "#c4c4c4"),
+    }
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for axes, count in zip(figure.subplots(1, 3, sharey=True), (1, 16, 64), strict=True):
+        cells = [row for row in rows if row["rows"] == count]
+        for i, (key, (label, colour)) in enumerate(series.items()):
+            shares = [100 * cell["floor"] / cell.get(key, math.nan) for cell in cells]
+            axes.bar([j + 0.21 * (i - 1.5) for j in range(len(cells))], shares, 0.21, label=label, color=colour)
+        axes.set_xticks(range(len(cells)), [NAMES[cell["n"], cell["k"]] for cell in cells], rotation=35, ha="right")
+        axes.set(title=f"{count} row{'s' * (count > 1)}", ylim=(0, 100))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("floor / time, % (higher is faster)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(f"NVFP4 weights times bf16 activations, {results['card']}")
+    figure.savefig(path, dpi=110)
