@@ -1,8 +1,11 @@
 """Fast, row-invariant CUDA kernels for quantized LLM decode, as JAX primitives."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._convert import from_fp8, from_gguf, from_nvfp4, to_nvfp4
-from jax_nvfp4._io import load_weights
+from jax_nvfp4._io import load_weights, save_weights
 from jax_nvfp4._ops.attention import paged_attention
 from jax_nvfp4._ops.chain import chain
 from jax_nvfp4._ops.concatenate import concatenate, interleave
@@ -34,7 +37,22 @@ __all__ = [
     "paged_attention",
     "quantize",
     "quantize_vector",
+    "save_weights",
     "swizzle_scales",
     "to_nvfp4",
     "unswizzle_scales",
 ]
+
+# Imported on first use, and left out of `__all__`, because they need packages that the core does not.
+_LAZY_MODULES = ("linen", "models", "nnx")
+
+if _typing.TYPE_CHECKING:
+    from jax_nvfp4 import linen as linen
+    from jax_nvfp4 import models as models
+    from jax_nvfp4 import nnx as nnx
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

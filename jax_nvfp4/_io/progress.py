@@ -1,4 +1,4 @@
-"""A progress bar on stderr that appears only once a load has turned out to be long."""
+"""A progress bar on stderr that appears only once a load or a save has turned out to be long."""
 
 import sys
 import time

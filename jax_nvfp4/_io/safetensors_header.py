@@ -5,9 +5,11 @@ A file is a little-endian uint64, that many bytes of JSON, and then the tensors'
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -32,15 +34,35 @@ _DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "C64": np.complex64,
 }
+KINDS = {np.dtype(dtype): kind for kind, dtype in _DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_RANK = 32
+
+# The version of what `save_weights` writes. Raise it if an older release would misread a new file.
+_VERSION_KEY = "jax_nvfp4_format_version"
+_VERSION = 1
+
+
+def lay_out(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file that holds these tensors, and where in the file each belongs."""
+    # Hugging Face's loaders want a "format"; "pt" says that matrices are outputs by inputs.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", _VERSION_KEY: str(_VERSION)}}
+    end = 0
+    # No gaps are allowed, so the widest types go first: that leaves every tensor aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        begin, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {"dtype": KINDS[tensor.dtype], "shape": tensor.shape, "data_offsets": [begin, end]}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    start = len(text).to_bytes(8, "little") + text
+    return start, {name: len(start) + header[name]["data_offsets"][0] for name in tensors}
 
 
 def read_header(file: Path) -> dict[str, Stored]:
     """The file's tensors in the order of their bytes, which are checked to tile the file exactly."""
     size = file.stat().st_size
     header, start = _read_json(file, size)
-    header.pop("__metadata__", None)
+    _check_version(file, header.pop("__metadata__", None))
     tensors = [_describe(file, name, entry, start) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
     end = start
@@ -56,6 +78,14 @@ def read_header(file: Path) -> dict[str, Stored]:
     if end != size:
         raise ValueError(f"{file}: the header accounts for {end} bytes but the file has {size}")
     return {tensor.name: tensor for tensor in tensors}
+
+
+def _check_version(file: Path, metadata: object) -> None:
+    if isinstance(metadata, dict) and (version := metadata.get(_VERSION_KEY)) not in (None, str(_VERSION)):
+        raise ValueError(
+            f"{file} was saved in jax_nvfp4's format version {version}, but this release reads version {_VERSION}; "
+            "upgrade jax-nvfp4"
+        )
 
 
 def _read_json(file: Path, size: int) -> tuple[dict[str, Any], int]:

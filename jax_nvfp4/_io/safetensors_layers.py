@@ -52,6 +52,11 @@ def plan(tensors: Mapping[str, Stored]) -> list[Step]:
     return steps
 
 
+def is_reserved(name: str) -> bool:
+    """Whether `plan` takes a tensor of this name for part of a quantized layer."""
+    return name.endswith(_PARTS) or name.rpartition(".")[2] in _FOREIGN
+
+
 def _layer(weight: Stored, tensors: Mapping[str, Stored]) -> Step | None:
     part = weight.name.rpartition(".")[2]
     if part not in ("weight", "weight_packed"):
