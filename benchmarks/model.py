@@ -1,0 +1,341 @@
+"""Times a whole model of Qwen3-8B's shape: loading, compiling, decode steps and prefill, beside plain bf16 JAX."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from jax_nvfp4 import models
+from jax_nvfp4._io.safetensors_header import lay_out
+from jax_nvfp4.models import _batch, _decoder
+
+PARTS = ("decode", "prefill", "memory", "kernels", "bf16")
+BATCHES = (1, 8, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    layers: int = 36
+    hidden: int = 4096
+    intermediate: int = 12288
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    vocabulary: int = 151_936
+    context: int = 1024  # when the timed steps begin
+    steps: int = 64
+
+
+QWEN3_8B = Shape()
+TINY = Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, head_dim=64, vocabulary=300, context=128)
+
+
+def write_checkpoint(folder: Path, shape: Shape) -> None:
+    """Random NVFP4 matrices, the embedding table and the head too, whose outputs are about as large as their inputs."""
+    hidden, inner = shape.hidden, shape.intermediate
+    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    matrices = dict.fromkeys(("model.embed_tokens", "lm_head"), (shape.vocabulary, hidden))
+    gains = {"model.norm": hidden}
+    for prefix in (f"model.layers.{i}." for i in range(shape.layers)):
+        attention = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
+        mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        matrices |= {f"{prefix}self_attn.{name}_proj": size for name, size in attention.items()}
+        matrices |= {f"{prefix}mlp.{name}_proj": size for name, size in mlp.items()}
+        gains |= {f"{prefix}{name}_layernorm": hidden for name in ("input", "post_attention")}
+        gains |= {f"{prefix}self_attn.{name}_norm": shape.head_dim for name in "qk"}
+
+    # Every matrix is a window on the same random bytes.
+    most = max(n * k for n, k in matrices.values()) // 2 + len(matrices)
+    codes = np.random.default_rng(0).integers(2**64, size=most // 8 + 1, dtype=np.uint64).view(np.uint8)
+    scales = (codes[: most // 8 + len(matrices)] >> 4 | 0x30).view(ml_dtypes.float8_e4m3fn)  # 0.5 to 1.875
+    tensors = {f"{name}.weight": np.ones(size, ml_dtypes.bfloat16) for name, size in gains.items()}
+    for i, (name, (n, k)) in enumerate(matrices.items()):
+        tensors[f"{name}.weight"] = codes[i : i + n * k // 2].reshape(n, -1)
+        tensors[f"{name}.weight_scale"] = scales[i : i + n * k // 16].reshape(n, -1)
+        tensors[f"{name}.weight_scale_2"] = np.array(0.3 / k**0.5, np.float32)
+    header, offsets = lay_out({name: jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in tensors.items()})
+    with (folder / "model.safetensors").open("wb") as stream:
+        stream.write(header)
+        for name in sorted(tensors, key=offsets.__getitem__):
+            stream.write(tensors[name].reshape(-1).view(np.uint8).data)
+
+    config = {
+        "model_type": "qwen3",
+        "num_hidden_layers": shape.layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "rope_theta": 1e6,
+        "quantization_config": {"quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def prompts(shape: Shape, sequences: int) -> list[list[int]]:
+    return np.random.default_rng(1).integers(shape.vocabulary, size=(sequences, shape.context)).tolist()
+
+
+def step_ms(model: models.Model, shape: Shape, sequences: int) -> float:
+    """From the arrival of `generate`'s tokens, after the first few."""
+    arrivals = []
+
+    def arrived(sequence: int, token: int) -> None:
+        if sequence == 0:
+            arrivals.append(time.perf_counter())
+
+    model.generate(prompts(shape, sequences), shape.steps, on_token=arrived)
+    steady = arrivals[8:]
+    return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3
+
+
+def prefill_ms(model: models.Model, shape: Shape) -> float:
+    """A call of `generate` for one token."""
+    prompt = prompts(shape, 1)
+    return statistics.median([seconds(lambda: model.generate(prompt, 1)) for _ in range(6)][1:]) * 1e3
+
+
+def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
+    """What `generate` holds after the prompts, but with a cache of zeros."""
+    batch = model._batch([shape.context + shape.steps - 1] * sequences)
+    state, request = batch.start([np.array([i % shape.vocabulary]) for i in range(sequences)], 0.0, 1.0, 0)
+    return batch, state._replace(positions=jnp.where(state.positions < 0, state.positions, shape.context)), request
+
+
+def compile_seconds(model: models.Model, shape: Shape) -> float:
+    """The first step of one sequence: tracing, lowering, compiling and one run."""
+    batch, state, request = mid_decode(model, shape, 1)
+    return seconds(lambda: list(batch.decode(state, request, 1)))
+
+
+def memory_ratio(model: models.Model, shape: Shape, sequences: int, others: int) -> float:
+    """All that is allocated between steps, plus a step's temporaries, over the weights and the cache."""
+    batch, state, request = mid_decode(model, shape, sequences)
+    needed = sum(leaf.nbytes for leaf in jax.tree.leaves((batch.weights, state.cache)))
+    sizes = _batch.step.lower(batch.weights, state, batch.rope, request).compile().memory_analysis()
+    state, _ = jax.block_until_ready(_batch.step(batch.weights, state, batch.rope, request))
+    within = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return (allocated() - others + within) / needed
+
+
+def allocated() -> int:
+    counters = jax.devices()[0].memory_stats()
+    return counters["bytes_in_use"] if counters else sum(array.nbytes for array in jax.live_arrays())
+
+
+def dispatch_ms(model: models.Model, shape: Shape) -> float:
+    """The host's time to launch a step, which must stay below the step's own."""
+    batch, state, request = mid_decode(model, shape, 1)
+    times = []
+    for _ in range(16):
+        start = time.perf_counter()
+        state, result = _batch.step(batch.weights, state, batch.rope, request)
+        times.append(time.perf_counter() - start)
+        result.block_until_ready()
+    return statistics.median(times) * 1e3
+
+
+def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 12) -> dict[str, float]:
+    """A step's microseconds by kernel. Kernels overlap, so each answers for the time since the last one ended."""
+    batch, state, request = mid_decode(model, shape, sequences)
+    for _ in range(3):
+        state, _ = jax.block_until_ready(_batch.step(batch.weights, state, batch.rope, request))
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            list(batch.decode(state, request, steps))
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    plane, line = ("/device:GPU", "Stream") if jax.default_backend() == "gpu" else ("/host:CPU", "tf_XLA")
+    lines = [one for each in profile.planes if each.name.startswith(plane) for one in each.lines]
+    events = sorted((e.end_ns, e.start_ns, e.name) for one in lines if one.name.startswith(line) for e in one.events)
+    if not events:
+        raise RuntimeError("the profiler saw no kernels; on a GPU it needs CUPTI")
+
+    names = [found[0] if (found := re.search(r"[a-z_]+_kernel", name)) else "XLA and copies" for *_, name in events]
+    products = [i for i, name in enumerate(names) if name in ("warp_kernel", "warpgroup_kernel", "wide_kernel")]
+    roles = (["qkv", "o", "gate_up", "down"] * shape.layers + ["head"]) * steps
+    if len(products) == len(roles):
+        for i, role in zip(products, roles, strict=True):
+            names[i] = f"{role} ({names[i]})"
+    totals: dict[str, float] = collections.defaultdict(float)
+    before = events[0][1]
+    for (end, start, _), name in zip(events, names, strict=True):
+        totals["idle"] += max(start - before, 0)
+        totals[name] += end - max(start, before)
+        before = end
+    return {name: round(total / steps / 1e3, 1) for name, total in sorted(totals.items(), key=lambda item: -item[1])}
+
+
+def bf16_weights(shape: Shape) -> Any:
+    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+
+    def matrix(k: int, n: int) -> jax.Array:
+        return jax.random.normal(jax.random.key(k + n, impl="rbg"), (k, n), jnp.bfloat16) * k**-0.5
+
+    hidden, inner = shape.hidden, shape.intermediate
+    sizes = [(hidden, q + 2 * kv), (q, hidden), (hidden, 2 * inner), (inner, hidden)]
+    gains = [jnp.ones(size, jnp.bfloat16) for size in (hidden, shape.head_dim, shape.head_dim, hidden)]
+    layer = [matrix(*size) for size in sizes] + gains
+    layers = [[jnp.copy(leaf) for leaf in layer] for _ in range(shape.layers)]
+    return matrix(shape.vocabulary, hidden), layers, gains[0], matrix(hidden, shape.vocabulary)
+
+
+def bf16_step(shape: Shape) -> Any:
+    """The same model in plain JAX, over a dense cache. It takes tokens [B, S] and gives the next ones [B, 1]."""
+
+    def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)).astype(x.dtype) * gain
+
+    def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        low, high = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+
+    @jax.jit
+    def layer(x: jax.Array, weights: Any, kv: Any, start: jax.Array, rope: Any, visible: jax.Array) -> Any:
+        qkv, out, gate_up, down, attention_norm, q_norm, k_norm, mlp_norm = weights
+        heads = (norm(x, attention_norm) @ qkv).reshape(*x.shape[:2], -1, shape.head_dim)
+        q, k, v = jnp.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=2)
+        q, k = rotate(norm(q, q_norm), *rope), rotate(norm(k, k_norm), *rope)
+        kv = [jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=1) for old, new in zip(kv, (k, v), strict=True)]
+        x += jax.nn.dot_product_attention(q, *kv, mask=visible).reshape(*x.shape[:2], -1) @ out
+        gate, up = jnp.split(norm(x, mlp_norm) @ gate_up, 2, axis=-1)
+        return x + (jax.nn.silu(gate) * up) @ down, kv
+
+    def step(weights: Any, cache: Any, tokens: jax.Array, start: jax.Array) -> Any:
+        embedding, layers, final_norm, head = weights
+        positions = start + jnp.arange(tokens.shape[1])
+        angles = positions[:, None, None] * 1e6 ** (-jnp.arange(0, shape.head_dim, 2) / shape.head_dim)
+        visible = jnp.arange(cache[0][0].shape[1]) <= positions[:, None]
+        x, rope, updated = embedding[tokens], (jnp.cos(angles), jnp.sin(angles)), []
+        for one, kv in zip(layers, cache, strict=True):
+            x, kv = layer(x, one, kv, start, rope, visible)
+            updated.append(kv)
+        return updated, jnp.argmax(norm(x[:, -1:], final_norm) @ head, axis=-1), positions[-1] + 1
+
+    return jax.jit(step, donate_argnums=1)
+
+
+def bf16_figures(shape: Shape, batches: Sequence[int]) -> dict[str, Any]:
+    def inputs(sequences: int, length: int) -> Any:
+        size = (sequences, shape.context + shape.steps, shape.kv_heads, shape.head_dim)
+        cache = [[jnp.zeros(size, jnp.bfloat16) for _ in "kv"] for _ in range(shape.layers)]
+        return cache, jnp.zeros((sequences, length), jnp.int32), jnp.int32(shape.context - length)
+
+    cases = [(sequences, 1) for sequences in batches] + [(1, shape.context)]
+    step, like = bf16_step(shape), jax.eval_shape(lambda: bf16_weights(shape))
+    with ThreadPoolExecutor() as pool:
+        lowered = (step.lower(like, *jax.eval_shape(lambda case=case: inputs(*case))) for case in cases)
+        programs = [pool.submit(one.compile) for one in lowered]
+        weights = bf16_weights(shape)
+
+    def milliseconds(program: Any, sequences: int, length: int) -> float:
+        cache, tokens, start = inputs(sequences, length)
+
+        def run(count: int) -> Any:
+            nonlocal cache, tokens, start
+            for _ in range(count):
+                cache, *following = program(weights, cache, tokens, start)
+                tokens, start = following if length == 1 else (tokens, start)
+            return following
+
+        count = 24 if length == 1 else 4
+        seconds(lambda: run(3))
+        return round(seconds(lambda: run(count)) / count * 1e3, 3)
+
+    *steps, prefill = (milliseconds(program.result(), *case) for program, case in zip(programs, cases, strict=True))
+    return {"step_ms": dict(zip(map(str, batches), steps, strict=True)), "prefill_ms": prefill}
+
+
+def measure(parts: Sequence[str] = PARTS, batches: Sequence[int] = BATCHES, shape: Shape = QWEN3_8B) -> dict[str, Any]:
+    """The figures, by batch size where they have one. A part that fails leaves its message under "errors"."""
+    figures: dict[str, Any] = {"card": jax.devices()[0].device_kind, "jax": jax.__version__, "errors": {}}
+
+    @contextlib.contextmanager
+    def part(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            figures["errors"][name] = f"{type(error).__name__}: {error}"
+        print(f"{name} ({time.perf_counter() - start:.1f} s): {figures.get(name, '')}", file=sys.stderr, flush=True)
+
+    def record(name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        with part(name):
+            figures[name] = _rounded(function(*arguments))
+
+    def record_each(name: str, function: Callable[..., Any], model: models.Model, *arguments: Any) -> None:
+        for sequences in batches:
+            with part(name):
+                figures.setdefault(name, {})[str(sequences)] = _rounded(function(model, shape, sequences, *arguments))
+
+    model, others = None, allocated()
+    if set(parts) - {"bf16"}:
+        with part("load_s"), tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(Path(folder), shape)
+            start = time.perf_counter()
+            model = models.load(folder)
+            figures["load_s"] = _rounded(time.perf_counter() - start)
+    if model:
+        record("compile_s", compile_seconds, model, shape)
+        if "decode" in parts:
+            record_each("step_ms", step_ms, model)
+            record("dispatch_ms", dispatch_ms, model, shape)
+        if "prefill" in parts:
+            record("prefill_ms", prefill_ms, model, shape)
+        if "memory" in parts:
+            record_each("memory_ratio", memory_ratio, model, others)
+        if "kernels" in parts:
+            record_each("kernel_us", kernel_us, model)
+    del model
+    if "bf16" in parts:
+        record("bf16", bf16_figures, shape, batches)
+    return figures
+
+
+def _rounded(value: Any) -> Any:
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--batches", nargs="+", type=int, default=BATCHES, metavar="SEQUENCES")
+    parser.add_argument("--layers-per-call", type=int, default=_decoder.LAYERS_PER_CALL, metavar="N")
+    parser.add_argument("--tiny", action="store_true", help="a shape small enough for the CPU, to try the script")
+    options = parser.parse_args()
+    if jax.default_backend() != "gpu" and not options.tiny:
+        parser.error("JAX finds no GPU; only --tiny runs without one")
+    _decoder.LAYERS_PER_CALL = options.layers_per_call
+    figures = measure(options.parts, options.batches, TINY if options.tiny else QWEN3_8B)
+    print(json.dumps(figures, indent=2))
+    return bool(figures["errors"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

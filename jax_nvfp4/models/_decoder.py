@@ -1,0 +1,123 @@
+"""The forward pass of Llama, Qwen2 and Qwen3, in public operations alone.
+
+Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
+bits in a prompt as in a decode step, whatever shares the call. Shapes are written with B rows of S tokens each.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_nvfp4 import PagedKVCache, QuantizedWeight, chain, embed, fused_qkv, log_softmax, matmul, paged_attention
+
+# A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
+LAYERS_PER_CALL = 4
+
+
+class Layer(NamedTuple):
+    attention_norm: jax.Array
+    qkv: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight]  # apart, if they cannot be joined
+    qkv_bias: jax.Array | None
+    q_norm: jax.Array | None
+    k_norm: jax.Array | None
+    k_scale: jax.Array
+    v_scale: jax.Array
+    out: QuantizedWeight
+    out_bias: jax.Array | None
+    mlp_norm: jax.Array
+    gate_up: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]  # interleaved, or apart
+    down: QuantizedWeight
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    embedding: QuantizedWeight
+    layers: list[Layer]  # a list, because `scan` over stacked weights would copy them or lose the CUDA graph
+    norm: jax.Array
+    head: QuantizedWeight
+    eps: float = dataclasses.field(metadata={"static": True})
+
+
+class Places(NamedTuple):
+    """Where the tokens are, in their sequences and in the cache. Every layer reads the same."""
+
+    page_table: jax.Array  # [B, pages]
+    positions: jax.Array  # [B, S], negative for padding
+    slots: jax.Array  # [B, S]
+    rope: tuple[jax.Array, jax.Array]  # [B, S, head_dim / 2] each
+
+
+KV = tuple[jax.Array, jax.Array]  # one layer's pages of keys and of values
+
+
+def forward(
+    weights: Weights, cache: list[KV], rope: jax.Array, page_table: jax.Array, tokens: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, list[KV]]:
+    """Stores `tokens` [B, S] in the cache, and gives their float32 residual stream [B, S, hidden].
+
+    `rope` is a table of cosines and sines, [2, positions, head_dim / 2].
+    """
+    page_size = cache[0][0].shape[1]
+    page, offset = jnp.divmod(jnp.maximum(positions, 0), page_size)
+    slots = jnp.take_along_axis(page_table, page, axis=1, mode="clip") * page_size + offset
+    cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in rope)
+    places = Places(page_table, positions, jnp.where(positions < 0, -1, slots), (cos, sin))
+
+    x = embed(weights.embedding, tokens, dtype=jnp.float32)
+    count = LAYERS_PER_CALL if tokens.shape[1] == 1 else 1
+    updated = []
+    for i in range(0, len(cache), count):
+        x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], places, weights.eps)
+        updated += written
+    return x, updated
+
+
+def logits(weights: Weights, x: jax.Array) -> jax.Array:
+    """Float32 [..., vocabulary], from the residual stream."""
+    return matmul(x, weights.head, norm=weights.norm, eps=weights.eps)
+
+
+def logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The log-probability of one token per row of `logits`."""
+    return jnp.take_along_axis(log_softmax(logits), tokens[..., None], axis=-1, mode="clip")[..., 0]
+
+
+@chain
+def _layers(x: jax.Array, layers: list[Layer], cache: list[KV], at: Places, eps: float) -> tuple[jax.Array, list[KV]]:
+    updated = []
+    for layer, kv in zip(layers, cache, strict=True):
+        x, kv = _attention(x, layer, kv, at, eps)
+        x = _mlp(x, layer, eps)
+        updated.append(kv)
+    return x, updated
+
+
+def _attention(x: jax.Array, layer: Layer, kv: KV, at: Places, eps: float) -> tuple[jax.Array, KV]:
+    q, cache = fused_qkv(
+        x,
+        layer.qkv,
+        PagedKVCache(*kv, layer.k_scale, layer.v_scale),
+        at.slots,
+        norm=layer.attention_norm,
+        bias=layer.qkv_bias,
+        q_norm=layer.q_norm,
+        k_norm=layer.k_norm,
+        rope=at.rope,
+        eps=eps,
+    )
+    y = paged_attention(q, cache, at.page_table, at.positions, out_dtype=jnp.bfloat16)
+    return matmul(y.reshape(*x.shape[:2], -1), layer.out, bias=layer.out_bias, residual=x), (cache.k, cache.v)
+
+
+def _mlp(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
+    project = functools.partial(matmul, x, norm=layer.mlp_norm, eps=eps)
+    if isinstance(layer.gate_up, QuantizedWeight):
+        hidden = project(layer.gate_up, swiglu=True, out_dtype=jnp.bfloat16)
+    else:
+        gate, up = map(project, layer.gate_up)
+        hidden = (jax.nn.silu(gate) * up).astype(jnp.bfloat16)
+    return matmul(hidden, layer.down, residual=x)

@@ -1,0 +1,195 @@
+"""`load`, and the model that it returns."""
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike, NDArray
+
+from jax_nvfp4 import _checks as checks
+from jax_nvfp4.models import _checkpoint, _decoder, _source
+from jax_nvfp4.models._batch import PIECE, Batch, FlatWeights, Piece, Tokens, cut
+from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._decoder import Weights
+
+_SCORED_AT_ONCE = 8192  # tokens in the cache of `logits` and `logprobs`, unless one sequence has more
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generation:
+    """For each prompt, the new tokens, with any end token last, and their float32 log-probabilities."""
+
+    tokens: list[list[int]]
+    logprobs: list[NDArray[np.float32]]
+
+
+@jax.jit
+def _logits(weights: FlatWeights, x: jax.Array) -> jax.Array:
+    return _decoder.logits(weights.tree(), x)
+
+
+@jax.jit
+def _logprobs(weights: FlatWeights, x: jax.Array, targets: jax.Array) -> jax.Array:
+    return _decoder.logprobs(_decoder.logits(weights.tree(), x), targets)
+
+
+class Model:
+    """A decoder with its weights on JAX's default device. Get one from `load`. Its methods jit what they run."""
+
+    def __init__(self, config: Config, weights: Weights, kv_dtype: np.dtype) -> None:
+        self._config = config
+        self._weights = FlatWeights(*jax.tree.flatten(weights))
+        self._vocabulary = weights.head.shape[1]
+        self._kv_dtype = kv_dtype
+
+    def __repr__(self) -> str:
+        return (
+            f"Model(layers={self._config.layers}, hidden={self._config.hidden}, vocabulary={self._vocabulary}, "
+            f"context={self._config.context}, kv_dtype={self._kv_dtype.name!r})"
+        )
+
+    def logits(self, tokens: ArrayLike) -> jax.Array:
+        """Float32 `[B, T, vocabulary]` for integer `tokens` `[B, T]`: at each position, the next token's scores."""
+        rows = self._tokens("logits: tokens", tokens, 2)
+        results = [_logits(self._weights, x)[: len(pieces)] for pieces, x in self._read(rows)]
+        return _join(results, *rows.shape)
+
+    def logprobs(self, tokens: ArrayLike) -> jax.Array:
+        """Float32 `[B, T-1]` for integer `tokens` `[B, T]`: the log-probability of each next token."""
+        rows = self._tokens("logprobs: tokens", tokens, 2)
+        inputs, targets = rows[:, :-1], list(rows[:, 1:])
+        if inputs.size == 0:
+            return jnp.zeros(inputs.shape, jnp.float32)
+        results = [
+            _logprobs(self._weights, x, cut(targets, pieces, 0))[: len(pieces)] for pieces, x in self._read(inputs)
+        ]
+        return _join(results, *inputs.shape)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int = 256,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        end_tokens: Collection[int] | None = None,
+        on_token: Callable[[int, int], object] | None = None,
+    ) -> Generation:
+        """Continues each prompt until an end token, `max_new_tokens` or the end of the model's context.
+
+        The log-probabilities are the model's own, before `temperature` and `top_p`. With the CUDA kernels they equal
+        `logprobs` of the same tokens bit for bit, whatever the batch.
+
+        Args:
+          prompts: lists of tokens, of any lengths.
+          max_new_tokens: for each prompt.
+          temperature: what divides the logits; 0 takes the most likely token.
+          top_p: samples among the most likely tokens whose probabilities, after `temperature`, add up to this.
+          seed: with a prompt's index and a token's position, it fixes that token's random draw.
+          end_tokens: by default the checkpoint's. With `()`, no token ends a sequence.
+          on_token: called with a prompt's index and its new token, as each arrives.
+        """
+        _check_sampling(max_new_tokens, temperature, top_p, seed)
+        rows = [self._tokens(f"generate: prompts[{i}]", prompt, 1) for i, prompt in enumerate(prompts)]
+        ends = set(map(int, self._config.end_tokens if end_tokens is None else end_tokens))
+        room = [min(int(max_new_tokens), self._config.context - len(row)) for row in rows]
+        if max_new_tokens and 0 in room:
+            raise ValueError(
+                f"generate: prompts[{room.index(0)}] fills the model's context of {self._config.context} tokens, "
+                "which leaves no room for a new one"
+            )
+
+        tokens: list[list[int]] = [[] for _ in rows]
+        logprobs: list[list[np.float32]] = [[] for _ in rows]
+        if active := [i for i, count in enumerate(room) if count]:
+            batch = self._batch([len(row) + count - 1 for row, count in zip(rows, room, strict=True)])
+            for chosen, scores in batch.decode(*batch.start(rows, temperature, top_p, seed), max(room)):
+                for i in active:
+                    tokens[i].append(chosen[i])
+                    logprobs[i].append(scores[i])
+                    if math.isnan(scores[i]):
+                        raise FloatingPointError(
+                            f"generate: the logits of prompts[{i}] are NaN at new token {len(tokens[i])}; "
+                            "the checkpoint holds a NaN, or its activations overflow"
+                        )
+                    if on_token:
+                        on_token(i, chosen[i])
+                active = [i for i in active if chosen[i] not in ends and len(tokens[i]) < room[i]]
+                if not active:
+                    break
+        return Generation(tokens, [np.array(row, np.float32) for row in logprobs])
+
+    def _batch(self, lengths: Sequence[int]) -> Batch:
+        return Batch(self._weights, self._config, self._kv_dtype, lengths)
+
+    def _read(self, rows: Tokens) -> Iterator[tuple[list[Piece], jax.Array]]:
+        """The residual stream of every piece of `rows`, in order."""
+        count = max(1, _SCORED_AT_ONCE // max(rows.shape[1], 2 * PIECE))
+        for first in range(0, len(rows), count):
+            some = list(rows[first : first + count])
+            for pieces, x in self._batch([rows.shape[1]] * len(some)).prefill(some):
+                yield [Piece(first + sequence, start) for sequence, start in pieces], x
+
+    def _tokens(self, what: str, tokens: Any, rank: int) -> Tokens:
+        form = "[sequences, length]" if rank == 2 else "a list of tokens"
+        try:
+            array = np.asarray(tokens)
+        except ValueError:
+            raise ValueError(f"{what} has rows of different lengths; it must be {form}") from None
+        if array.size == 0:
+            raise ValueError(f"{what} is empty; it needs at least one token")
+        if array.dtype.kind not in "iu":
+            raise TypeError(f"{what} holds {array.dtype.name}; it must hold integers, the tokenizer's ids")
+        if array.ndim != rank:
+            raise ValueError(f"{what} has shape {array.shape}; it must be {form}")
+        if array.shape[-1] > self._config.context:
+            raise ValueError(f"{what} has {array.shape[-1]} tokens, but the model's context is {self._config.context}")
+        if (outside := array[(array < 0) | (array >= self._vocabulary)]).size:
+            raise ValueError(f"{what} holds {outside[0]}, but the model's tokens are 0 to {self._vocabulary - 1}")
+        return array.astype(np.int32)
+
+
+def _join(results: list[jax.Array], sequences: int, length: int) -> jax.Array:
+    """Pieces, in order, as whole sequences."""
+    return jnp.concatenate(results).reshape(sequences, -1, *results[0].shape[2:])[:, :length]
+
+
+def _check_sampling(max_new_tokens: Any, temperature: Any, top_p: Any, seed: Any) -> None:
+    for name, value, fits, rule in (
+        ("max_new_tokens", max_new_tokens, lambda n: isinstance(n, numbers.Integral) and n >= 0, "an integer from 0"),
+        ("temperature", temperature, lambda t: t == 0 or 1e-30 <= t <= 1e30, "0, or positive and finite"),
+        ("top_p", top_p, lambda p: 0 < p <= 1, "above 0 and at most 1"),
+        ("seed", seed, lambda n: isinstance(n, numbers.Integral) and 0 <= n < 2**32, "an integer from 0 to 2**32 - 1"),
+    ):
+        if not isinstance(value, numbers.Real) or not fits(value):
+            raise ValueError(f"generate: {name} is {value!r}; it must be {rule}")
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str], *, quantize: str | None = None, kv_dtype: DTypeLike | None = None
+) -> Model:
+    """Loads a Llama, Qwen2 or Qwen3 model onto JAX's default device. It warns of tensors that it has no use for.
+
+    Args:
+      path_or_hub_id: a checkpoint folder, a GGUF file, a Hugging Face id, or such an id followed by `/FILE.gguf`.
+      quantize: `"nvfp4"` converts the layers' unquantized linears as they load. The embedding table and the head
+        stay as they are.
+      kv_dtype: the cache's type: `float8_e4m3fn`, `bfloat16` or `float16`. By default it is FP8 if the checkpoint
+        declares an FP8 cache, and else bfloat16.
+    """
+    if quantize not in (None, "nvfp4"):
+        raise ValueError(f"load: quantize is {quantize!r}; it must be 'nvfp4' or None")
+    fp8 = np.dtype(jnp.float8_e4m3fn)
+    dtype = None if kv_dtype is None else checks.dtype("load: kv_dtype", kv_dtype, [fp8, jnp.bfloat16, jnp.float16])
+    path, config = _source.find(path_or_hub_id)
+    if dtype is None:
+        dtype = fp8 if config.fp8_cache else np.dtype(jnp.bfloat16)
+    return Model(config, _checkpoint.read(path, config, quantize=bool(quantize), scaled_cache=dtype == fp8), dtype)

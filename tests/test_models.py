@@ -1,0 +1,196 @@
+"""Whole models against their producers' logits, generation, and the equality of sampling and scoring."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from oracle import bits, relative_error
+from safetensors.numpy import load_file
+
+from jax_nvfp4 import models
+from jax_nvfp4.models import _batch, _decoder, _sampling
+
+DATA = Path(__file__).parent / "data"
+FOLDERS = ["qwen3_modelopt", "qwen3_ct", "qwen3_modelopt_mixed", "qwen3_ct_mixed", "qwen3_modelopt_awq"]
+FILES = {"qwen3_Q4_K_M": "qwen3_Q4_K_M.gguf", "llama_Q5_K_M": "llama_Q5_K_M-00001-of-00002.gguf"}
+
+
+@functools.cache
+def load(name, kv_dtype="bfloat16"):
+    return models.load(DATA / FILES.get(name, name), kv_dtype=kv_dtype)
+
+
+def expected(name):
+    return load_file(DATA / f"{name}.expected.safetensors")
+
+
+def prompts(*lengths):
+    rng = np.random.default_rng(0)
+    return [rng.integers(3, 320, length).tolist() for length in lengths]
+
+
+def scored(model, given, out):
+    """`logprobs` of the new tokens, from one padded batch."""
+    rows = [prompt + new for prompt, new in zip(given, out.tokens, strict=True)]
+    width = max(map(len, rows))
+    scores = np.asarray(model.logprobs([row + [0] * (width - len(row)) for row in rows]))
+    return [scores[i, len(prompt) - 1 : len(rows[i]) - 1] for i, prompt in enumerate(given)]
+
+
+@pytest.mark.filterwarnings("error:.*does not use")
+@pytest.mark.parametrize("name", [*FOLDERS, *FILES])
+def test_logits_match_the_producer(name):
+    want = expected(name)
+    got = load(name).logits(want["tokens"][None])
+    assert got.dtype == jnp.float32 and relative_error(got[0], want["logits"]) <= 3e-2
+
+
+@pytest.mark.parametrize("name", ["qwen3_modelopt", "qwen3_ct"])
+def test_a_declared_fp8_cache_has_the_checkpoints_scales(name):
+    want = expected(name)
+    got = load(name, None).logits(want["tokens"][None])[0]
+    # An FP8 cache with other scales would round differently, and be about 5% away.
+    assert relative_error(got, want["logits_fp8kv"]) <= 3e-2 < relative_error(got, want["logits"])
+
+
+def test_logprobs_are_those_of_the_logits_over_several_calls(monkeypatch):
+    monkeypatch.setattr("jax_nvfp4.models._model._SCORED_AT_ONCE", 900)
+    model, tokens = load("qwen3_ct"), np.array(prompts(*[300] * 4))
+    logits = np.asarray(model.logits(tokens), "f8")
+    want = np.take_along_axis(logits[:, :-1], tokens[:, 1:, None], -1)[..., 0] - np.logaddexp.reduce(logits, -1)[:, :-1]
+    np.testing.assert_allclose(model.logprobs(tokens), want, atol=1e-4)
+    for row in (2, 3):  # one is cut between two calls, and the other has a cache to itself
+        assert relative_error(model.logits(tokens[row : row + 1, :100])[0], logits[row, :100]) <= 1e-2
+    assert model.logprobs(tokens[:, :1]).shape == (4, 0)
+
+
+def test_greedy_generation_takes_the_likeliest_tokens():
+    model, given = load("qwen3_ct"), prompts(1, 60, 135)
+    out = model.generate(given, 8, end_tokens=())
+    for prompt, new, logprobs, again in zip(given, out.tokens, out.logprobs, scored(model, given, out), strict=True):
+        logits = np.asarray(model.logits([prompt + new]))[0, len(prompt) - 1 : -1]
+        # XLA's own sums depend on the shapes, so on the CPU a near tie may go either way.
+        np.testing.assert_allclose(logits[np.arange(8), new], logits.max(axis=1), atol=0.1)
+        np.testing.assert_allclose(logprobs, again, atol=0.1)
+
+
+def test_each_sequence_stops_at_its_own_end():
+    model, given, seen = load("qwen3_ct"), prompts(5, 9, 20), []
+    free = model.generate(given, 10, end_tokens=()).tokens
+    end = free[1][3]
+    out = model.generate(given, 10, end_tokens=[end], on_token=lambda *event: seen.append(event))
+    want = [row[: row.index(end) + 1] if end in row else row for row in free]
+    assert out.tokens == want and len({len(row) for row in want}) > 1
+    assert [len(row) for row in out.logprobs] == [len(row) for row in want]
+    assert [[token for i, token in seen if i == row] for row in range(3)] == want
+
+
+def test_generation_stops_at_the_end_of_the_context():
+    model = load("qwen3_ct")
+    assert [len(row) for row in model.generate(prompts(509, 4), 6, end_tokens=()).tokens] == [3, 6]
+    assert model.generate(prompts(3), 0).tokens == [[]] and model.generate([]).tokens == []
+
+
+def test_sampling_follows_the_seed_and_reports_the_models_own_logprobs():
+    model, given = load("qwen3_ct"), prompts(7) * 3
+    first, again, other = (
+        model.generate(given, 8, temperature=1.5, top_p=0.9, seed=seed, end_tokens=()) for seed in (1, 1, 2)
+    )
+    assert first.tokens == again.tokens != other.tokens and first.tokens[0] != first.tokens[1]
+    np.testing.assert_allclose(first.logprobs, scored(model, given, first), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "weights"),
+    [(1, None, [1, 5, 1, 3]), (0.5, None, [1, 25, 1, 9]), (1, 0.7, [0, 5, 0, 3]), (0.5, 0.6, [0, 1, 0, 0])],
+)
+def test_draws_have_the_right_frequencies(temperature, top_p, weights):
+    logits = jnp.tile(jnp.log(jnp.array([1.0, 5, 1, 3])), (20_000, 1))
+    drawn = jax.jit(_sampling.choose)(logits, jnp.zeros(20_000, "i4"), jax.random.key(0), temperature, top_p)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, np.divide(weights, sum(weights)), rtol=0.15)
+
+
+def test_new_lengths_compile_nothing():
+    model = load("qwen3_ct")
+    model.generate(prompts(5, 9, 20), 3)
+    events = []
+
+    def listener(name, seconds, **_):
+        events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        model.generate(prompts(100, 2, 31, 77), 11)
+        assert "/jax/core/compile/backend_compile_duration" not in events
+        jax.jit(lambda: 1)()
+        assert "/jax/core/compile/backend_compile_duration" in events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def step_arguments(model):
+    batch = model._batch([20] * 3)
+    state, request = batch.start([np.array([1])] * 3, 0.0, 1.0, 0)
+    return batch.weights, state, batch.rope, request
+
+
+def test_a_step_updates_the_cache_in_place():
+    arguments = step_arguments(load("qwen3_ct"))
+    _batch.step(*arguments)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments[1].cache))
+
+
+@pytest.mark.parametrize("name", ["qwen3_modelopt", "qwen3_ct_mixed", "qwen3_Q4_K_M"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
+    monkeypatch.setattr(_decoder, "LAYERS_PER_CALL", layers)
+    calls = oracle.cuda_calls(lambda *arguments: _batch.step.__wrapped__(*arguments), *step_arguments(load(name)))
+    assert calls == ["chain"] * (2 // layers) + ["matmul", "logsumexp"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.generate(prompts(3, 513)), r"prompts\[1\] has 513 tokens, but the model's context is 512"),
+        (lambda model: model.generate(prompts(512)), r"prompts\[0\] fills the model's context of 512"),
+        (lambda model: model.generate([[1], []]), r"prompts\[1\] is empty"),
+        (lambda model: model.generate([1, 2]), r"prompts\[0\] has shape \(\); it must be a list of tokens"),
+        (lambda model: model.generate(["Hello"]), "it must hold integers"),
+        (lambda model: model.generate([[320]]), "holds 320, but the model's tokens are 0 to 319"),
+        (lambda model: model.generate([[1]], -1), "max_new_tokens is -1"),
+        (lambda model: model.generate([[1]], temperature=float("nan")), "temperature is nan"),
+        (lambda model: model.generate([[1]], top_p=0), "top_p is 0"),
+        (lambda model: model.generate([[1]], seed=0.5), "seed is 0.5"),
+        (lambda model: model.logits([1, 2]), r"has shape \(2,\); it must be \[sequences, length\]"),
+        (lambda model: model.logits([[1, 2], [3]]), "rows of different lengths"),
+        (lambda model: model.logprobs([[1, -1]]), "holds -1"),
+        (lambda model: model.logprobs(prompts(513)), "has 513 tokens"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(load("qwen3_ct"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"),
+    [
+        ("qwen3_modelopt", "float8_e4m3fn"),
+        ("qwen3_modelopt", "bfloat16"),
+        ("qwen3_modelopt_awq", "bfloat16"),
+        ("llama_Q5_K_M", "float8_e4m3fn"),
+    ],
+)
+def test_sampling_equals_scoring_bit_for_bit(name, kv_dtype):
+    model, given = load(name, kv_dtype), prompts(250, 1, 400, 129, *range(2, 18))
+    crowd = model.generate(given, 24, temperature=1.0, end_tokens=())
+    alone = model.generate(given[:1], 24, end_tokens=())
+    for some, out in ((given, crowd), (given[:1], alone)):
+        for got, want in zip(out.logprobs, scored(model, some, out), strict=True):
+            assert np.isfinite(got).all()
+            np.testing.assert_array_equal(bits(got), bits(want))
