@@ -5,6 +5,7 @@
 
 import hashlib
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -50,6 +51,12 @@ def install(architectures: str, extras: str, *, any_build_will_do: bool) -> None
     STAMP.write_text(" ".join([installed(), *inputs, architectures]))
 
 
+def demo(*arguments: str) -> list[str]:
+    """The arguments of `jax-nvfp4`, from a question and options of `generate`. Either may be left out."""
+    question = [] if arguments and not arguments[0].startswith("-") else ["What is the capital of France?"]
+    return ["generate", "--quantize", "nvfp4", "HuggingFaceTB/SmolLM2-135M-Instruct", *question, *arguments]
+
+
 def main(task: str, *arguments: str) -> None:
     request = os.environ.get(toolchain.VARIABLE, "")
     names = toolchain.architectures(request)
@@ -65,8 +72,10 @@ def main(task: str, *arguments: str) -> None:
     install(",".join(names) or "none", extras, any_build_will_do=not names and not request)
 
     tests = ["-m", "pytest", "--require-gpu"] if gpu else ["-m", "pytest"]
-    command = tests if task == "test" else [str(ROOT / "examples" / "demo.py")]
-    os.execv(sys.executable, [sys.executable, *command, *arguments])
+    command = [*tests, *arguments] if task == "test" else ["-m", "jax_nvfp4", *demo(*arguments)]
+    if task == "demo":
+        print("$ jax-nvfp4", shlex.join(demo(*arguments)), flush=True)
+    os.execv(sys.executable, [sys.executable, *command])
 
 
 if __name__ == "__main__":

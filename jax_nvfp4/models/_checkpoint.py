@@ -55,12 +55,12 @@ _GGUF_PARTS = re.compile("|".join(map(re.escape, _GGUF_NAMES)))
 class Tensors:
     """The tensors that are still on disk, by their Hugging Face names."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, progress: bool = True) -> None:
         self.path = path
         self._gguf = path.is_file()
         self._steps = {step.name: step for step in _plan(path)}
         total = sum(source.nbytes for step in self._steps.values() for source in step.sources)
-        self.progress = Progress(path.absolute().name, total)
+        self._progress = Progress(path.absolute().name, total) if progress else None
 
     def _spelled(self, name: str) -> str:
         return _GGUF_PARTS.sub(lambda part: _GGUF_NAMES[part[0]], name) if self._gguf else name
@@ -89,8 +89,13 @@ class Tensors:
             raise step.sources[0].error(
                 f"has shape {list(value.shape[::-1])}, but the configuration makes it {list(shape[::-1])}"
             )
-        self.progress.advance(sum(source.nbytes for source in step.sources))
+        if self._progress:
+            self._progress.advance(sum(source.nbytes for source in step.sources))
         return value
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.close()
 
 
 def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -138,7 +143,7 @@ def read(path: Path, config: Config, *, quantize: bool, scaled_cache: bool) -> W
         layers = [_layer(tensors, config, f"model.layers.{i}.", quantize, scaled_cache) for i in range(config.layers)]
         norm = tensors.take("model.norm.weight", (config.hidden,))
     finally:
-        tensors.progress.close()
+        tensors.close()
     if unused := [name for name in tensors.left() if not name.endswith(_NEEDLESS)]:
         more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
         warnings.warn(f"{path}: the model does not use {', '.join(unused[:5])}{more}", stacklevel=3)

@@ -97,7 +97,7 @@ class Model:
           end_tokens: by default the checkpoint's. With `()`, no token ends a sequence.
           on_token: called with a prompt's index and its new token, as each arrives.
         """
-        _check_sampling(max_new_tokens, temperature, top_p, seed)
+        check_sampling(max_new_tokens, temperature, top_p, seed)
         rows = [self._tokens(f"generate: prompts[{i}]", prompt, 1) for i, prompt in enumerate(prompts)]
         ends = set(map(int, self._config.end_tokens if end_tokens is None else end_tokens))
         room = [min(int(max_new_tokens), self._config.context - len(row)) for row in rows]
@@ -162,7 +162,7 @@ def _join(results: list[jax.Array], sequences: int, length: int) -> jax.Array:
     return jnp.concatenate(results).reshape(sequences, -1, *results[0].shape[2:])[:, :length]
 
 
-def _check_sampling(max_new_tokens: Any, temperature: Any, top_p: Any, seed: Any) -> None:
+def check_sampling(max_new_tokens: Any, temperature: Any, top_p: Any, seed: Any) -> None:
     for name, value, fits, rule in (
         ("max_new_tokens", max_new_tokens, lambda n: isinstance(n, numbers.Integral) and n >= 0, "an integer from 0"),
         ("temperature", temperature, lambda t: t == 0 or 1e-30 <= t <= 1e30, "0, or positive and finite"),

@@ -16,12 +16,12 @@ _TEXT_FILES = ["*.json", "*.jinja"]
 
 
 def require(package: str, purpose: str) -> ModuleType:
-    """Imports a package of one of the extras."""
+    """Imports a package of the `models` extra."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        extra = "gguf" if package == "gguf" else "models"
-        raise ImportError(f"{purpose} needs the {package} package: pip install 'jax-nvfp4[{extra}]'") from error
+        name = package.partition(".")[0]
+        raise ImportError(f"{purpose} needs the {name} package: pip install {name}, or the models extra") from error
 
 
 def text_files(name: str | os.PathLike[str]) -> Path:
