@@ -1,0 +1,274 @@
+"""Quantized layers for Flax NNX."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_nvfp4 import _checks, _layers, _weight
+
+_layers.require_flax(__name__)
+
+from flax import nnx  # noqa: E402
+from flax.nnx.nn import dtypes  # noqa: E402
+
+__all__ = ["Linear", "quantize_model"]
+
+_Path = tuple[Any, ...]
+_HOOKS = {
+    "dot_general": jax.lax.dot_general,
+    "dot_general_cls": None,
+    "einsum_op": jnp.einsum,
+    "promote_dtype": dtypes.promote_dtype,
+}
+
+
+class _QuantizedKernel(nnx.Variable):
+    """Holds a `QuantizedWeight`. It is no `nnx.Param`, so `nnx.grad` and optimizers pass it by."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if index is not ...:
+            raise TypeError("a quantized kernel cannot be sliced; take dequantize(layer.kernel[...]) and slice that")
+        return self.get_value()
+
+    def __setitem__(self, index: Any, w: Any) -> None:
+        old = self[index]
+        if not isinstance(w, _weight.QuantizedWeight) or w.shape != old.shape:
+            found = repr(w) if isinstance(w, _weight.QuantizedWeight) else f"a {type(w).__name__}"
+            raise ValueError(f"the new kernel is {found}; it must be a QuantizedWeight of shape {old.shape}")
+        self.set_value(w)
+
+
+def _frozen(w: _weight.QuantizedWeight) -> _QuantizedKernel:
+    return _QuantizedKernel(w, ref=False)  # a `jax.Ref` holds one array, not a pytree
+
+
+class Linear(nnx.Module):
+    """`x @ w + bias`. `layer.kernel[...]` is the weight, which is frozen; `layer.bias` is an `nnx.Param` or `None`.
+
+    Args:
+      w: a weight of shape `(K, N)`, or a stack of them for `nnx.scan` or `nnx.vmap`.
+      bias: `[N]`, after the same stacked axes.
+      dtype: the type to which the input is cast, and that of the result. By default it is the input's.
+    """
+
+    # Set by `quantize_model`, so that the layer has the types of the one that it replaces.
+    _kernel_dtype: DTypeLike | None = None
+    preferred_element_type: DTypeLike | None = None
+
+    def __init__(
+        self, w: _weight.QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None
+    ) -> None:
+        if not isinstance(w, _weight.QuantizedWeight):
+            _weight.matrix_shape("Linear", w)
+        *stack, self.in_features, self.out_features = w.shape
+        bias = None if bias is None else jnp.asarray(bias[...] if isinstance(bias, nnx.Variable) else bias)
+        _checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
+        self.kernel = _frozen(w)
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+        self.use_bias = bias is not None
+        self.dtype = None if dtype is None else _checks.dtype("Linear: dtype", dtype, _checks.FLOATS)
+
+    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+        """`[..., K]` to `[..., N]`. On an explicit mesh, the result is resharded to `out_sharding` if one is given."""
+        product = _layers.Product.of_axes([-1], jnp.ndim(inputs), self.kernel.shape[-2:])
+        return self._apply(product, inputs, out_sharding)
+
+    def _apply(self, product: _layers.Product, inputs: ArrayLike, out_sharding: Any) -> jax.Array:
+        bias = None if self.bias is None else self.bias[...]
+        types = (self.dtype, self._kernel_dtype, self.preferred_element_type)
+        y = _layers.apply_layer("Linear", product, inputs, self.kernel[...], bias, *types)
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+# `quantize_model` copies a layer and changes the copy's class, so these have the attributes that Flax gave it.
+
+
+class _LinearGeneral(Linear):
+    axis: tuple[int, ...]
+    _product: _layers.Product
+
+    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+        product = _layers.Product.of_axes(self.axis, jnp.ndim(inputs), self._product.shape)
+        return self._apply(product, inputs, out_sharding)
+
+
+class _Einsum(Linear):
+    einsum_str: str
+    _product: _layers.Product
+
+    def __call__(self, inputs: ArrayLike, einsum_str: str | None = None, out_sharding: Any = None) -> jax.Array:  # type: ignore[override]
+        equation = einsum_str or self.einsum_str
+        product = _layers.Product.of_einsum(equation, self._product.shape)
+        if product.order != self._product.order:
+            raise ValueError(
+                f"Einsum: {equation!r} sums over the kernel's axes {product.order[0]}, but it was quantized along "
+                f"{self._product.order[0]}; leave this layer out with quantize_model's filter"
+            )
+        return self._apply(product, inputs, out_sharding)
+
+
+class _LoRALinear(Linear):
+    lora: nnx.LoRA
+
+    def __call__(self, x: Any, out_sharding: Any = None) -> jax.Array:
+        return super().__call__(x, out_sharding) + self.lora(x)
+
+
+_REPLACEMENTS: dict[type, type[Linear]] = {
+    nnx.LoRALinear: _LoRALinear,
+    nnx.Linear: Linear,
+    nnx.LinearGeneral: _LinearGeneral,
+    nnx.Einsum: _Einsum,
+}
+
+
+def quantize_model(
+    model: nnx.Module, filter: Any = ..., format: str = "nvfp4", *, method: str = "search"
+) -> dict[str, str]:
+    """Turns a model's `Linear`, `LinearGeneral`, `LoRALinear` and matrix-product `Einsum` layers into `Linear`s.
+
+    It works in place, and after an error the model is as it was. Each layer keeps its call signature, result type
+    and bias. A stack of layers, as `nnx.vmap` makes for `nnx.scan`, becomes a stack of weights.
+
+    Args:
+      model: an NNX module.
+      filter: an NNX filter, which sees each layer and its path: `nnx.Not(nnx.PathContains("head"))`.
+      format: as in `quantize`.
+      method: as in `quantize`.
+
+    Returns:
+      For each layer or other matrix that was left as it is, its dotted path and the reason.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"quantize_model: model is a {type(model).__name__}; it must be an nnx.Module "
+            "(for Linen, use jax_nvfp4.linen.quantize_params)"
+        )
+    _layers.check_options("quantize_model", filter, format, method)
+    chosen, left = _choose(model, nnx.All(filter), format)
+    if () in chosen and isinstance(chosen[()][0].kernel.get_value(), jax.core.Tracer):
+        # The model itself would change class, and nnx.jit fails half way through copying that back.
+        raise ValueError("quantize_model: model is one layer, inside a transform; wrap it in nnx.Sequential")
+    kernels: dict[int, _QuantizedKernel] = {}
+    new: dict[int, Linear] = {}
+    for path, (layer, product) in chosen.items():
+        dense = layer.kernel.get_value()
+        if id(layer.kernel) not in kernels:
+            what = f"quantize_model: {_name((*path, 'kernel'))}"
+            kernels[id(layer.kernel)] = _frozen(_layers.quantize_kernel(what, dense, product, format, method))
+        new[id(layer)] = twin = copy.copy(layer)
+        twin.kernel, twin._kernel_dtype, twin._product = kernels[id(layer.kernel)], dense.dtype, product
+        twin.__class__ = _REPLACEMENTS[_flax_class(layer)]
+    _install(model, new)
+    return {_name(path): reason for path, reason in left.items()}
+
+
+def _install(model: nnx.Module, new: dict[int, Linear]) -> None:
+    """Puts each new layer wherever the model has the old one, whose `id` is its key."""
+    if root := new.pop(id(model), None):
+        vars(model).update(vars(root))
+        model.__class__ = type(root)
+
+    def swap(node: Any) -> Any:
+        if isinstance(node, nnx.Pytree | nnx.Variable):
+            return new.get(id(node), node)
+        if type(node) is dict:  # whose order `jax.tree.map` would lose
+            return {key: swap(child) for key, child in node.items()}
+        return jax.tree.map(lambda child: child if child is node else swap(child), node, is_leaf=_is_child_of(node))
+
+    modules = [node for _, node, _ in _walk(model) if isinstance(node, nnx.Pytree)]
+    for owner in map(swap, modules):
+        for name, value in list(vars(owner).items()):
+            leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.Variable))
+            if any(id(leaf) in new for leaf in leaves):
+                vars(owner)[name] = swap(value)
+
+
+def _is_child_of(parent: Any) -> Callable[[Any], bool]:
+    """Makes a pytree function stop one level down."""
+    return lambda node: node is not parent
+
+
+def _choose(
+    model: nnx.Module, predicate: Any, format: str
+) -> tuple[dict[_Path, tuple[Any, _layers.Product]], dict[_Path, str]]:
+    """The layers to quantize, and why the others are left."""
+    chosen: dict[_Path, tuple[Any, _layers.Product]] = {}
+    left = {}
+    places: dict[int, list[_Path]] = {}
+    for path, node, owner in _walk(model):
+        if isinstance(node, nnx.Variable):
+            places.setdefault(id(node), []).append(path)
+            if _is_matrix(path, node) and not (path[-1] == "kernel" and isinstance(owner, tuple(_REPLACEMENTS))):
+                left[path] = f"it belongs to {type(owner).__name__}, not to Linear, LinearGeneral or Einsum"
+        elif isinstance(node, tuple(_REPLACEMENTS)):
+            try:
+                if not predicate(path, node):
+                    raise _layers.Unsuitable(_layers.NOT_CHOSEN)
+                chosen[path] = node, _product(node, format)
+            except _layers.Unsuitable as reason:
+                left[path] = str(reason)
+    # A kernel with several users stays one kernel: it is quantized for all of them or for none.
+    orders = {(*path, "kernel"): product.order for path, (_, product) in chosen.items()}
+    for path, (layer, product) in list(chosen.items()):
+        if others := [place for place in places[id(layer.kernel)] if orders.get(place) != product.order]:
+            left[path] = f"its kernel is also {_name(others[0])}, which stays as it is"
+            del chosen[path]
+    return chosen, left
+
+
+def _walk(node: Any, path: _Path = (), owners: tuple[Any, ...] = ()) -> Iterator[tuple[_Path, Any, Any]]:
+    """Each module and variable with its owner, once for every path to it. `nnx.iter_graph` gives only the first."""
+    if any(node is owner for owner in owners):
+        return
+    if isinstance(node, nnx.Pytree | nnx.Variable):
+        yield path, node, owners[-1] if owners else None
+    if isinstance(node, nnx.Pytree):
+        for name, child in vars(node).items():
+            yield from _walk(child, (*path, int(name) if name.isdecimal() else name), (*owners, node))
+    elif not isinstance(node, nnx.Variable):
+        for keys, child in jax.tree.leaves_with_path(node, is_leaf=_is_child_of(node)):
+            if keys:  # a DictKey, SequenceKey or GetAttrKey, each of which has one field
+                yield from _walk(child, (*path, getattr(keys[0], keys[0].__match_args__[0])), owners)
+
+
+def _is_matrix(path: _Path, variable: nnx.Variable) -> bool:
+    """Whether someone might expect it to be quantized."""
+    trained = isinstance(variable, nnx.Param) and not isinstance(variable, nnx.LoRAParam)
+    return trained and getattr(variable, "ndim", 0) >= 2 and path[-1] not in ("bias", "scale")
+
+
+def _flax_class(layer: Any) -> type:
+    return next(base for base in _REPLACEMENTS if isinstance(layer, base))
+
+
+def _product(layer: Any, format: str) -> _layers.Product:
+    """What the layer computes, if a `Linear` can do the same."""
+    base = _flax_class(layer)
+    for subclass in type(layer).__mro__:
+        added = [
+            name for name in vars(subclass) if name == "__call__" or not name.startswith(("__", "_abc_", "_pytree__"))
+        ]
+        if added and subclass not in base.__mro__:
+            raise _layers.Unsuitable(f"{subclass.__name__} defines {added[0]}, which a quantized layer would lose")
+    if base is nnx.Einsum:
+        product = _layers.Product.of_einsum(layer.einsum_str, layer.kernel_shape)
+    elif base is nnx.LinearGeneral:
+        if layer.batch_axis:
+            raise _layers.Unsuitable("it has a batch_axis, so it is not one matrix product")
+        count = len(layer.in_features)
+        product = _layers.Product.of_axes(range(count), count, (*layer.in_features, *layer.out_features))
+    else:
+        product = _layers.Product.of_axes([0], 1, (layer.in_features, layer.out_features))
+    if not isinstance(layer.kernel, nnx.Variable) or not hasattr(layer.kernel.get_value(), "dtype"):
+        raise _layers.Unsuitable("its kernel is not a variable that holds an array")
+    _layers.check_layer(layer, _HOOKS, product, layer.kernel.get_value(), format)
+    return product
+
+
+def _name(path: _Path) -> str:
+    return ".".join(map(str, path))
