@@ -12,6 +12,7 @@ from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.qkv import fused_qkv
 from jax_nvfp4._ops.softmax import log_softmax
 from jax_nvfp4._quantize import quantize, quantize_vector
+from jax_nvfp4._shard import shard
 from jax_nvfp4._swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._weight import QuantizedWeight
 
@@ -34,6 +35,7 @@ __all__ = [
     "paged_attention",
     "quantize",
     "quantize_vector",
+    "shard",
     "swizzle_scales",
     "to_nvfp4",
     "unswizzle_scales",

@@ -5,10 +5,13 @@ import operator
 from typing import Any
 
 import jax
+import jax.export
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _mesh
 
 _DTYPES = (jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16)
 
@@ -63,8 +66,13 @@ class PagedKVCache:
         dtype: DTypeLike = jnp.float8_e4m3fn,
         k_scale: ArrayLike = 1.0,
         v_scale: ArrayLike = 1.0,
+        *,
+        sharding: NamedSharding | PartitionSpec | None = None,
     ) -> "PagedKVCache":
-        """A cache of zeros. `page_size` is a power of two from 16, and `dtype` E4M3, bfloat16 or float16."""
+        """A cache of zeros. `page_size` is a power of two from 16, and `dtype` E4M3, bfloat16 or float16.
+
+        `sharding` places `k` and `v`: `P(None, None, "tp")` splits the KV heads.
+        """
         caller = "PagedKVCache.create:"
         try:
             shape = tuple(map(operator.index, (pages, page_size, kv_heads, head_dim)))
@@ -79,7 +87,34 @@ class PagedKVCache:
             jnp.copy(checks.scale(f"{caller} {name}", value))
             for name, value in (("k_scale", k_scale), ("v_scale", v_scale))
         ]
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales)
+        if sharding is None:
+            return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales)
+        sharding = _mesh.named_sharding(f"{caller} sharding", sharding)
+        names = ("pages", "page_size", "kv_heads", "head_dim")
+        for name, size, split in zip(names, shape, _mesh.entries(sharding.spec, 4), strict=False):
+            _mesh.check_split(f"{caller} {name}", size, _mesh.count(sharding.mesh, split))
+        k, v = (jnp.zeros(shape, dtype, device=sharding) for _ in range(2))
+        return cls(k, v, *(_mesh.place(scale, sharding.update(spec=PartitionSpec())) for scale in scales))
+
+
+jax.export.register_pytree_node_serialization(
+    PagedKVCache,
+    serialized_name="jax_nvfp4.PagedKVCache",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+    from_children=lambda _, children: PagedKVCache(*children),
+)
+
+
+def head_axes(caller: str, k: jax.Array, v: jax.Array) -> _mesh.Axes:
+    """The axes of an explicit mesh that split a cache's KV heads."""
+    heads = _mesh.axes(k)[2]
+    if not _mesh.axes(k) == _mesh.axes(v) == [(), (), heads, ()]:
+        raise ValueError(
+            f"{caller}: cache.k is {jax.typeof(k)} and cache.v is {jax.typeof(v)}; they must be split alike, and by "
+            "KV head only. To give each device pages of its own, call this inside jax.shard_map"
+        )
+    return heads
 
 
 def leaves(caller: str, cache: object) -> dict[str, jax.Array]:

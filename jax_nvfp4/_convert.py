@@ -10,15 +10,16 @@ from jax.typing import ArrayLike
 from jax_nvfp4 import _checks as checks
 from jax_nvfp4._formats import floats, fp4, ggml
 from jax_nvfp4._formats.base import Format
+from jax_nvfp4._shard import whole
 from jax_nvfp4._swizzle import swizzled_shape, unswizzle
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape, wrap
+from jax_nvfp4._weight import QuantizedWeight, frozen, matrix_shape, wrap
 
 GGML_TYPES = tuple(ggml.TYPES)
 
 
 def _bytes(data: checks.Array) -> checks.Array:
     with jax.ensure_compile_time_eval():  # concrete data stays concrete, and so gets checked, inside a trace
-        return data.view(np.uint8)
+        return frozen("packing E4M3 values", data).view(np.uint8)
 
 
 def _refuse_e4m3_nan(what: str, data: checks.Array) -> None:
@@ -94,6 +95,7 @@ def to_nvfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array, jax.Array]:
         raise ValueError(
             "to_nvfp4: w has a pre_quant_scale, which codes and scales cannot hold; quantize(dequantize(w)) folds it in"
         )
+    w = whole(w)
     codes, scales = _unpack_nvfp4(w._packed, k, n)
     return codes, scales, w._scale
 

@@ -1,6 +1,7 @@
 """Puts the launches of one or several operations into a custom call. `cc/steps/step.h` reads what this writes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,10 +71,18 @@ class CustomCalls:
         assert value.source.array is not None
         return value.source.array.reshape(value.shape)
 
+    def _may_be_overwritten(self, value: Value) -> bool:
+        """By a step so far. Arrays that differ here can be one buffer to XLA, so only type and size tell them apart."""
+        if isinstance(value, Pending) and value.source.array is None:
+            return False
+        overwritten = [self._operands[index] for index in self._updates]
+        return any((old.dtype, old.size) == (value.dtype, math.prod(value.shape)) for old in overwritten)
+
     def add(self, name: str, launch: Launch, operands: Mapping[str, Value], results: list[Any]) -> list[Pending]:
         """Appends a step, whose results have the shapes and dtypes of `results`."""
-        overwritten = [self._operands[index] for index in self._updates]
-        if any(value is old for value in operands.values() for old in overwritten):
+        if any(
+            self._may_be_overwritten(value) for key, value in operands.items() if key not in launch.updates.values()
+        ):
             self._call()  # so that XLA keeps a copy
         values = dict(operands)
         for key, value in operands.items():

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_nvfp4 import _extension
+from jax_nvfp4 import _extension, _mesh
 from jax_nvfp4._custom_call import CustomCalls, Launch, Pending, Value
 
 
@@ -32,6 +32,7 @@ def declare(
     elsewhere: Callable[..., Sequence[jax.Array]],
     batch: Callable[..., tuple[Sequence[jax.Array], Sequence[int | None]]],
     jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[Any]]],
+    transpose: Callable[..., Sequence[Any]],
 ) -> Primitive:
     """A primitive with a list of results. The choice of `on_cuda` waits for lowering, where the platform is known."""
     primitive = Primitive(f"jax_nvfp4_{name}")
@@ -40,9 +41,21 @@ def declare(
     primitive.def_abstract_eval(abstract)
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = jvp
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cuda), platform="cuda")
-    mlir.register_lowering(primitive, mlir.lower_fun(elsewhere))
+    ad.primitive_transposes[primitive] = transpose
+    mlir.register_lowering(primitive, _lowering(name, on_cuda), platform="cuda")
+    mlir.register_lowering(primitive, _lowering(name, elsewhere))
     return primitive
+
+
+def _lowering(name: str, function: Callable[..., Sequence[jax.Array]]) -> Callable[..., Any]:
+    def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        # `jit(in_shardings=...)` leaves no mark on the operands' types, so only now do its devices show.
+        program = context.module_context.axis_context
+        if isinstance(program, mlir.ShardingContext) and program.num_devices > 1:
+            raise _mesh.refuse_automatic(name, f"in a program that XLA splits over {program.num_devices} devices")
+        return mlir.lower_fun(function)(context, *operands, **params)
+
+    return rule
 
 
 OPERATIONS: dict[Primitive, "Operation"] = {}
@@ -56,12 +69,16 @@ class Operation:
     contract: Callable[..., list[ShapedArray]]
     """Checks abstract operands, and gives the abstract results."""
     reference: Callable[..., list[jax.Array]]
-    launch: Callable[..., Launch]
-    """Reads only shapes and dtypes."""
+    launch: Callable[..., Launch] | None
+    """Reads only shapes and dtypes. Without one, the reference runs everywhere."""
     rows: frozenset[str]
     """The operands whose leading axes `vmap` may add to, since they are those of every result."""
     bulky: frozenset[str] = frozenset()
     """Those of them that it must not repeat in order to do so."""
+    tangent: Callable[..., jax.Array] | None = None
+    """(spec, implementation, operands, the tangents that are not zero, the only result) to that result's tangent."""
+    cotangents: Callable[..., dict[str, jax.Array]] | None = None
+    """(spec, implementation, the known operands, the others' avals, the result's cotangent) to those others'."""
 
     def __post_init__(self) -> None:
         self.primitive = declare(
@@ -71,6 +88,7 @@ class Operation:
             elsewhere=self._elsewhere,
             batch=self._batch,
             jvp=self._jvp,
+            transpose=self._transpose,
         )
         OPERATIONS[self.primitive] = self
 
@@ -85,12 +103,13 @@ class Operation:
     def add_step(self, calls: CustomCalls, spec: Any, operands: Mapping[str, Value]) -> list[Pending]:
         avals = {name: ShapedArray(value.shape, value.dtype) for name, value in operands.items()}
         _extension.load()
+        assert self.launch
         return calls.add(self.name, self.launch(spec, **avals), operands, self.contract(spec, **avals))
 
     def _on_cuda(
         self, *operands: jax.Array, names: Sequence[str], spec: Any, implementation: str | None
     ) -> list[jax.Array]:
-        if implementation == "xla":
+        if implementation == "xla" or not self.launch:
             return self.reference(spec, **_named(names, operands))
         calls = CustomCalls()
         return [calls.array(result) for result in self.add_step(calls, spec, _named(names, operands))]
@@ -127,8 +146,32 @@ class Operation:
             results = jax.lax.map(call, batched)
         return results, [0] * len(results)
 
-    def _jvp(self, *_: Any, **__: Any) -> Any:
-        raise TypeError(
+    def _jvp(
+        self, operands: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        if not self.tangent:
+            raise self._no_derivative()
+        results = self.primitive.bind(*operands, **params)
+        names, static = params["names"], (params["spec"], params["implementation"])
+        moving = {name: tangent for name, tangent in _named(names, tangents).items() if _moves(tangent)}
+        if not moving:
+            return results, [_zero_like(result) for result in results]
+        return results, [self.tangent(*static, _named(names, operands), moving, *results)]
+
+    def _transpose(
+        self, cotangents: Sequence[Any], *operands: Any, names: Sequence[str], spec: Any, implementation: str | None
+    ) -> list[jax.Array | None]:
+        if not self.cotangents:
+            raise self._no_derivative()
+        if not _moves(cotangents[0]):
+            return [None] * len(names)
+        linear = {name: value.aval for name, value in _named(names, operands).items() if ad.is_undefined_primal(value)}
+        known = {name: value for name, value in _named(names, operands).items() if name not in linear}
+        found = self.cotangents(spec, implementation, known, linear, *cotangents)
+        return [found.get(name) for name in names]
+
+    def _no_derivative(self) -> TypeError:
+        return TypeError(
             f"{self.name} is for inference and has no derivative; put its inputs through jax.lax.stop_gradient, "
             "or write this step in plain JAX"
         )
@@ -138,20 +181,50 @@ def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def jvp_of(function: Callable[..., Any], operands: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp` for a rule's arguments. An operand whose tangent is a symbolic zero is not differentiated."""
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+def _moves(tangent: Any) -> bool:
+    return type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
 
-    def of_moving(*values: jax.Array) -> Any:
-        replaced = dict(zip(moving, values, strict=True))
+
+def _zero_like(array: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+def _of_some(function: Callable[..., Any], operands: Sequence[Any], chosen: Sequence[int]) -> Callable[..., Any]:
+    def of_chosen(*values: jax.Array) -> Any:
+        replaced = dict(zip(chosen, values, strict=True))
         return function(*(replaced.get(i, operand) for i, operand in enumerate(operands)))
 
-    return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
+    return of_chosen
+
+
+def jvp_of(
+    function: Callable[..., Any],
+    reached: Callable[[list[bool]], list[bool]],
+    operands: Sequence[jax.Array],
+    tangents: Sequence[Any],
+) -> tuple[list[jax.Array], list[Any]]:
+    """`jax.jvp` for a rule. Symbolic zeros stay so, in the operands and in the results that are not `reached`."""
+    moving = [i for i, tangent in enumerate(tangents) if _moves(tangent)]
+    results, changes = jax.jvp(
+        _of_some(function, operands, moving), [operands[i] for i in moving], [tangents[i] for i in moving]
+    )
+    marks = reached([_moves(tangent) for tangent in tangents])
+    return results, [change if mark else _zero_like(change) for change, mark in zip(changes, marks, strict=True)]
+
+
+def transpose_of(function: Callable[..., Any], cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """`jax.linear_transpose` for a rule."""
+    linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    examples = [ad.zeros_like_aval(operands[i].aval) for i in linear]
+    transposed = jax.linear_transpose(_of_some(function, operands, linear), *examples)
+    found = dict(zip(linear, transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents]), strict=True))
+    return [found.get(i) for i in range(len(operands))]
 
 
 def result_like(aval: ShapedArray, shape: tuple[int, ...], dtype: Any) -> ShapedArray:
     """An abstract result that varies over the mesh as `aval` does."""
-    return aval.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False)
+    unsplit = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=unsplit)
 
 
 def vary_alike(*operands: jax.Array) -> list[jax.Array]:

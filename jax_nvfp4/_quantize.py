@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax_nvfp4 import _checks as checks
 from jax_nvfp4._convert import from_dense, pack_nvfp4
 from jax_nvfp4._recipes import METHODS, nvfp4_recipe
-from jax_nvfp4._weight import QuantizedWeight, wrap
+from jax_nvfp4._weight import QuantizedWeight, frozen, wrap
 
 _SIXTEEN_BIT = {"bf16": jnp.bfloat16, "f16": jnp.float16}
 
@@ -33,6 +33,7 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     checks.choice("quantize: format", format, ["nvfp4", *_SIXTEEN_BIT])
     checks.choice("quantize: method", method, METHODS)
     dense = checks.matrix("quantize: dense", checks.canonical(dense), checks.FLOATS, "[K, N]")
+    dense = frozen("quantize", dense)
     k, n = dense.shape
     if format == "nvfp4" and k % 16:
         raise ValueError(
@@ -71,4 +72,4 @@ def quantize_vector(x: ArrayLike, *, method: str = "absmax") -> tuple[jax.Array,
             f"quantize_vector: x has shape {vectors.shape}; its last axis must be a positive multiple of 16"
         )
     checks.values("quantize_vector: x", vectors, checks.non_finite, "is NaN or infinite", "it must be finite")
-    return _quantize_vectors(vectors, method)
+    return _quantize_vectors(frozen("quantize_vector", vectors), method)

@@ -1,17 +1,20 @@
 """`QuantizedWeight`: a matrix in the kernels' layout, as a pytree."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.export
 import numpy as np
 
 from jax_nvfp4._formats import FORMATS
 
 # A change of layout must change these keys, so that leaves saved under the old ones fail to restore.
 _LEAF_KEYS = ("packed_v1", "scale_v1", "pre_quant_scale_v1")
+_Static = tuple[str, tuple[int, int], tuple[bool, bool]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -28,16 +31,35 @@ class QuantizedWeight:
     _scale: jax.Array  # float32 [...] or [..., N]
     _pre_quant_scale: jax.Array | None  # float32 [..., K]
     format: str
-    _padding: tuple[int, int]  # of K and N; the sizes themselves follow the leaves
+    # The leaves are a grid of pieces, each padded to whole blocks: one piece, until `shard` makes one per device.
+    # Their number follows the leaves, so that inside `shard_map` the weight is its own shard.
+    _piece: tuple[int, int]  # a piece's K and N; or 0 for a side that is whole blocks, and not split
+    _split: tuple[bool, bool] = (False, False)  # whether `shard` split K, and N
 
     __array_ufunc__ = None  # makes NumPy leave `array @ weight` to us
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`(K, N)`, after any stacked axes."""
-        *stack, n_blocks, k_blocks, _ = self._packed.shape
+        sides = zip(self._padded, self._pieces, self._padding, strict=True)
+        return (*self._packed.shape[:-3], *(padded - pieces * padding for padded, pieces, padding in sides))
+
+    @property
+    def _padded(self) -> tuple[int, int]:
         block_n, block_k, _ = FORMATS[self.format].block_shape
-        return (*stack, k_blocks * block_k - self._padding[0], n_blocks * block_n - self._padding[1])
+        return self._packed.shape[-2] * block_k, self._packed.shape[-3] * block_n
+
+    @property
+    def _padding(self) -> tuple[int, int]:
+        """Of each piece's K and N."""
+        block_n, block_k, _ = FORMATS[self.format].block_shape
+        return -self._piece[0] % block_k, -self._piece[1] % block_n
+
+    @property
+    def _pieces(self) -> tuple[int, ...]:
+        """How many there are along K and N."""
+        sides = zip(self._padded, self._piece, self._padding, strict=True)
+        return tuple(padded // (piece + padding) if piece else 1 for padded, piece, padding in sides)
 
     @property
     def nbytes(self) -> int:
@@ -60,15 +82,28 @@ class QuantizedWeight:
             return getattr(self, dataclasses.fields(self)[_LEAF_KEYS.index(name)].name)
         raise AttributeError(f"'QuantizedWeight' object has no attribute {name!r}")
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, tuple[int, int]]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Static]:
         keys = map(jax.tree_util.GetAttrKey, _LEAF_KEYS)
         leaves = (self._packed, self._scale, self._pre_quant_scale)
-        return list(zip(keys, leaves, strict=True)), (self.format, self._padding)
+        return list(zip(keys, leaves, strict=True)), (self.format, self._piece, self._split)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[str, tuple[int, int]], leaves: Iterable[Any]) -> "QuantizedWeight":
+    def tree_unflatten(cls, static: _Static, leaves: Iterable[Any]) -> "QuantizedWeight":
         packed, scale, pre_quant_scale = leaves
         return cls(packed, scale, pre_quant_scale, *static)
+
+
+def _read_static(data: bytes) -> _Static:
+    format, piece, split = json.loads(data)
+    return format, tuple(piece), tuple(split)
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedWeight,
+    serialized_name=f"jax_nvfp4.QuantizedWeight.{_LEAF_KEYS[0]}",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=_read_static,
+)
 
 
 def wrap(
@@ -80,19 +115,66 @@ def wrap(
 ) -> QuantizedWeight:
     """The weight of logical `shape` `(K, N)` that has these leaves."""
     block_n, block_k, _ = FORMATS[format].block_shape
-    return QuantizedWeight(packed, scale, pre_quant_scale, format, (-shape[0] % block_k, -shape[1] % block_n))
+    k, n = map(int, shape)
+    return QuantizedWeight(packed, scale, pre_quant_scale, format, (k if k % block_k else 0, n if n % block_n else 0))
 
 
-def matrix_shape(caller: str, w: object, name: str = "w") -> tuple[int, int]:
-    """`(K, N)` of an argument that must be one `QuantizedWeight`."""
+def stack_shape(caller: str, w: object, name: str = "w") -> tuple[int, ...]:
+    """The shape of an argument that must be a `QuantizedWeight`, stacked or not."""
     if not isinstance(w, QuantizedWeight):
         raise TypeError(
             f"{caller}: {name} is a {type(w).__name__}, not a QuantizedWeight; "
             "make one with quantize, load_weights or a from_* function"
         )
-    if len(w.shape) != 2:
+    sides = zip(w._padded, w._piece, w._padding, strict=True)
+    if any(padding and padded % (piece + padding) for padded, piece, padding in sides):
+        raise ValueError(
+            f"{caller}: {name}'s leaves have been split in a way that its padding does not allow; place it with "
+            "jax_nvfp4.shard, and give shard_map the specs that its leaves then have"
+        )
+    return w.shape
+
+
+def matrix_shape(caller: str, w: Any, name: str = "w") -> tuple[int, int]:
+    """`(K, N)` of an argument that must be one `QuantizedWeight`."""
+    if len(stack_shape(caller, w, name)) != 2:
         raise ValueError(
             f"{caller}: {name} is a stack of weights, of shape {w.shape}; "
             "take one (K, N) matrix at a time, with jax.vmap or jax.lax.scan"
         )
     return w.shape[0], w.shape[1]
+
+
+def check_one_piece(caller: str, w: QuantizedWeight, name: str = "w") -> None:
+    """For code that takes all padding to be at the ends."""
+    if any(padding and pieces > 1 for padding, pieces in zip(w._padding, w._pieces, strict=True)):
+        raise ValueError(
+            f"{caller}: {name} is padded for a split of (K, N) over {w._pieces} devices, but one device has several "
+            "of those shards; keep the specs that jax_nvfp4.shard gave its leaves, or place it again"
+        )
+
+
+def is_shard(w: QuantizedWeight, side: int) -> bool:
+    """Whether `w` is one device's part of a weight whose K (0) or N (1) is split."""
+    return w._split[side] and w._pieces[side] == 1
+
+
+def no_derivative(caller: str) -> TypeError:
+    return TypeError(
+        f"{caller}: a quantized weight has no derivative. Differentiate with respect to activations, biases or LoRA "
+        "factors, and keep the weight out of those arguments; or put it, or the matrix that it is made from, through "
+        "jax.lax.stop_gradient. To train the matrix itself, train a dense copy from dequantize"
+    )
+
+
+def frozen(caller: str, value: Any) -> Any:
+    """Part of a weight, or what one is made from. Differentiating it raises, where JAX would give zeros."""
+    if not isinstance(value, jax.core.Tracer):
+        return value
+
+    def refuse(*_: Any) -> Any:
+        raise no_derivative(caller)
+
+    identity = jax.custom_jvp(lambda array: array)
+    identity.defjvp(refuse)
+    return identity(value)

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+jax.config.update("jax_num_cpu_devices", 8)  # for the meshes of the sharding tests
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests when there is no GPU")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _cache, _extension
+from jax_nvfp4 import _cache, _extension, _mesh
 from jax_nvfp4 import _checks as checks
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._custom_call import Launch
@@ -109,6 +109,20 @@ _ATTENTION = Operation(
 )
 
 
+def _on_mesh(mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
+    _contract(spec, **{name: ShapedArray(array.shape, array.dtype) for name, array in operands.items()})
+    heads = _cache.head_axes("paged_attention", operands["k"], operands["v"])
+    rows = _mesh.row_axes(operands["q"], 2, heads)
+    pages = [(), (), heads]
+    splits = {"q": [*rows, heads], "positions": rows, "page_table": rows[:1], "k": pages, "v": pages}
+    return _mesh.per_shard(
+        mesh,
+        lambda **shards: _ATTENTION(spec, implementation, **shards)[0],
+        _mesh.spec(*rows, heads),
+        **{name: (array, _mesh.spec(*splits.get(name, ()))) for name, array in operands.items()},
+    )
+
+
 def _window(window: int | None) -> int:
     if window is None:
         return _LONGEST_CONTEXT
@@ -168,6 +182,8 @@ def paged_attention(
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
-    return _ATTENTION(spec, implementation, q=q, page_table=page_table, positions=positions, q_scale=q_scale, **leaves)[
-        0
-    ]
+    given = {"q": q, "page_table": page_table, "positions": positions, "q_scale": q_scale, **leaves}
+    operands = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
+    if (mesh := _mesh.explicit("paged_attention", operands)) is not None:
+        return _on_mesh(mesh, spec, implementation, **operands)
+    return _ATTENTION(spec, implementation, **operands)[0]

@@ -36,6 +36,10 @@ def _shared_inputs(caller: str, weights: dict[str, QuantizedWeight]) -> int:
     shapes = [matrix_shape(caller, w, name) for name, w in weights.items()]
     (first_name, first), (k, _) = next(iter(weights.items())), shapes[0]
     for name, w in weights.items():
+        if any(w._split):
+            raise ValueError(
+                f"{caller}: {name} is split over devices; join the weights first, and then shard the result"
+            )
         if w.format != first.format:
             raise ValueError(
                 f"{caller}: {name} has format {w.format!r} but {first_name} has {first.format!r}; "

@@ -8,9 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _mesh
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.base import Fields
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape
+from jax_nvfp4._shard import whole
+from jax_nvfp4._weight import QuantizedWeight, check_one_piece, frozen, matrix_shape, stack_shape
 
 
 def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
@@ -31,14 +33,24 @@ def dense_rows(w: QuantizedWeight) -> jax.Array:
 def _dequantize(w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
     if len(w.shape) > 2:
         return jax.vmap(lambda one: _dequantize(one, dtype))(w)
-    return dense_rows(w).T.astype(dtype)
+    return dense_rows(whole(w)).T.astype(dtype)
 
 
 def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The dense `[K, N]` matrix, with any `pre_quant_scale` folded in. A stack keeps its leading axes."""
-    if not isinstance(w, QuantizedWeight):
-        matrix_shape("dequantize", w)
-    return _dequantize(w, checks.dtype("dequantize: dtype", dtype, checks.FLOATS))
+    """The dense `[K, N]` matrix, with any `pre_quant_scale` folded in. A stack keeps its leading axes.
+
+    On an explicit mesh, the matrix is split as the weight is.
+    """
+    stack_shape("dequantize", w)
+    dtype = checks.dtype("dequantize: dtype", dtype, checks.FLOATS)
+    w = jax.tree.map(functools.partial(frozen, "dequantize"), w)
+    mesh = _mesh.find(w)
+    if mesh is None or _mesh.automatic(mesh):
+        return _dequantize(w, dtype)
+    splits = _mesh.weight_axes(w)
+    return _mesh.per_shard(
+        mesh, lambda w: dequantize(w, dtype), _mesh.spec(*splits), w=(w, _mesh.weight_specs(w, splits))
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -52,6 +64,25 @@ def _embed(w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(valid[:, None], rows, jnp.nan).astype(dtype).reshape(*ids.shape, k)
 
 
+def _embed_on_mesh(mesh: _mesh.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+    """With N split, each device looks up the ids that it holds, and gives zeros for the others."""
+    k_axes, n_axes = _mesh.weight_axes(w)
+    n = w.shape[1]
+
+    def on_shards(w: QuantizedWeight, ids: jax.Array) -> jax.Array:
+        if not n_axes:
+            return embed(w, ids, dtype=dtype)
+        ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+        valid = (ids >= 0) & (ids < n)
+        own = jnp.where(valid, ids, 0).astype(jnp.int32) - jax.lax.axis_index(n_axes) * w.shape[1]
+        rows = jnp.where(((own >= 0) & (own < w.shape[1]))[..., None], embed(w, own, dtype=jnp.float32), 0)
+        return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
+
+    rows = _mesh.row_axes(ids, 0, k_axes + n_axes)
+    specs = _mesh.weight_specs(w, [k_axes, n_axes])
+    return _mesh.per_shard(mesh, on_shards, _mesh.spec(*rows, k_axes), w=(w, specs), ids=(ids, _mesh.spec(*rows)))
+
+
 def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
     """Columns `ids` of `w`, as `[..., K]`, so that a tied head shares its weight. It decodes no others.
 
@@ -63,4 +94,8 @@ def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16
         raise TypeError(f"embed: ids is {ids.dtype.name}; it must be an integer type, such as int32")
     if isinstance(ids, np.ndarray):  # narrowing to int32 must not wrap a bad id round to a good one
         ids = np.where((ids >= 0) & (ids < w.shape[1]), ids.astype(np.int64), -1).astype(np.int32)
-    return _embed(w, ids, checks.dtype("embed: dtype", dtype, checks.FLOATS))
+    dtype = checks.dtype("embed: dtype", dtype, checks.FLOATS)
+    if (mesh := _mesh.explicit("embed", w, ids)) is not None:
+        return _embed_on_mesh(mesh, w, jnp.asarray(ids), dtype)
+    check_one_piece("embed", w)
+    return _embed(jax.tree.map(functools.partial(frozen, "embed"), w), ids, dtype)

@@ -1,6 +1,7 @@
 """`matmul`: activations times a packed weight."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,10 +11,14 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _mesh
 from jax_nvfp4._custom_call import Launch
-from jax_nvfp4._ops.projection import Projection, plus, smoothed
+from jax_nvfp4._ops.backward import times_transpose
+from jax_nvfp4._ops.projection import Projection, inverse_rms, plus, rms_norm, round_normalized, smoothed
 from jax_nvfp4._primitive import Operation, result_like
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape
+from jax_nvfp4._weight import QuantizedWeight, is_shard, matrix_shape, no_derivative
+
+_Arrays = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +28,8 @@ class _Spec:
     swiglu: bool
 
 
-def _contract(
-    spec: _Spec,
-    x: ShapedArray,
-    packed: ShapedArray,
-    scale: ShapedArray,
-    bias: ShapedArray | None = None,
-    norm: ShapedArray | None = None,
-    residual: ShapedArray | None = None,
-) -> list[ShapedArray]:
+def _result_shape(spec: _Spec, x: Any, bias: Any = None, norm: Any = None, residual: Any = None) -> tuple[int, ...]:
     spec.projection.check_inputs("matmul", x, norm, bias)
-    spec.projection.check_leaves("matmul", packed, scale)
     n = spec.projection.n
     if spec.swiglu and n % 2:
         raise ValueError(f"matmul: swiglu pairs the outputs, but the weight has {n}; make it with interleave(gate, up)")
@@ -43,16 +39,28 @@ def _contract(
     checks.floats("matmul: residual", residual, shape, "that of the result")
     if residual is not None and residual.dtype != spec.out_dtype:
         raise TypeError(f"matmul: residual is {residual.dtype.name}; it must be {spec.out_dtype.name}, as out_dtype is")
+    return shape
+
+
+def _contract(spec: _Spec, x: ShapedArray, packed: ShapedArray, scale: ShapedArray, **fused: Any) -> list[ShapedArray]:
+    shape = _result_shape(spec, x, **fused)
+    spec.projection.check_leaves("matmul", packed, scale)
     return [result_like(x, shape, spec.out_dtype)]
+
+
+def _swiglu(total: jax.Array) -> jax.Array:
+    return jax.nn.silu(total[..., 0::2]) * total[..., 1::2]
+
+
+def _finish(spec: _Spec, product: jax.Array, bias: jax.Array | None, residual: jax.Array | None) -> jax.Array:
+    total = plus(plus(product, bias), residual)
+    return (_swiglu(total) if spec.swiglu else total).astype(spec.out_dtype)
 
 
 def _reference(
     spec: _Spec, bias: jax.Array | None = None, residual: jax.Array | None = None, **inputs: jax.Array
 ) -> list[jax.Array]:
-    total = plus(plus(spec.projection.reference(**inputs), bias), residual)
-    if spec.swiglu:
-        total = jax.nn.silu(total[..., 0::2]) * total[..., 1::2]
-    return [total.astype(spec.out_dtype)]
+    return [_finish(spec, spec.projection.reference(**inputs), bias, residual)]
 
 
 def _launch(spec: _Spec, x: ShapedArray, norm: ShapedArray | None = None, **_: Any) -> Launch:
@@ -60,7 +68,113 @@ def _launch(spec: _Spec, x: ShapedArray, norm: ShapedArray | None = None, **_: A
     return dataclasses.replace(launch, fields={**launch.fields, "swiglu": spec.swiglu})
 
 
-_MATMUL = Operation("matmul", _contract, _reference, _launch, rows=frozenset({"x", "residual"}))
+def _leaves(operands: _Arrays, moving: dict[str, Any]) -> _Arrays:
+    if "scale" in moving:
+        raise no_derivative("matmul")
+    return {"packed": operands["packed"], "scale": operands["scale"]}
+
+
+def _tangent(spec: _Spec, implementation: str | None, operands: _Arrays, moving: _Arrays, out: jax.Array) -> jax.Array:
+    """With h = norm(x) and t = h W + bias + residual: dt = dh W + dbias + dresidual. No rounding is differentiated."""
+    leaves, x, dh = _leaves(operands, moving), operands["x"], moving.get("x")
+    wide = _Spec(spec.projection, np.dtype(jnp.float32), swiglu=False)
+    if "norm" in operands and (inputs := [name for name in ("x", "norm") if name in moving]):
+
+        def normalize(changed: _Arrays) -> jax.Array:
+            given = operands | changed
+            return rms_norm(given["x"], given["norm"], spec.projection.eps).astype(x.dtype)
+
+        points, steps = ({name: arrays[name] for name in inputs} for arrays in (operands, moving))
+        _, dh = jax.jvp(normalize, [points], [steps])
+    terms = [] if dh is None else _MATMUL(wide, implementation, x=dh, **leaves)
+    shape = (*x.shape[:-1], spec.projection.n)
+    terms += [
+        jnp.broadcast_to(moving[name].astype(jnp.float32), shape) for name in ("bias", "residual") if name in moving
+    ]
+    change = functools.reduce(jnp.add, terms)
+    if spec.swiglu:  # the kernel does not keep t, so this computes it again
+        _, change = jax.jvp(_swiglu, _MATMUL(wide, implementation, **operands), [change])
+    return change.astype(out.dtype)
+
+
+def _cotangents(spec: _Spec, _: str | None, known: _Arrays, linear: dict[str, Any], dy: jax.Array) -> _Arrays:
+    """For y = x W + bias + residual: dx = dy W^T, dbias = the sum of dy's rows, and dresidual = dy."""
+    leaves = _leaves(known, linear)
+    if spec.swiglu or "norm" in linear or ("norm" in known and "x" in linear):
+        raise TypeError("matmul: with norm or swiglu it is not linear, so it has no transpose; use jax.vjp")
+    found = {"residual": dy} if "residual" in linear else {}
+    if "bias" in linear:
+        found["bias"] = dy.sum(range(dy.ndim - 1), jnp.float32).astype(linear["bias"].dtype)
+    if "x" in linear:
+        found["x"] = _TRANSPOSED(dataclasses.replace(spec, out_dtype=linear["x"].dtype), "xla", y=dy, **leaves)[0]
+    return found
+
+
+_MATMUL = Operation(
+    "matmul", _contract, _reference, _launch, frozenset({"x", "residual"}), tangent=_tangent, cotangents=_cotangents
+)
+# y W^T. It is linear, and its transpose is `matmul` again, so derivatives of any order follow.
+_TRANSPOSED: Operation = Operation(
+    "matmul_transposed",
+    contract=lambda spec, y, **_: [result_like(y, (*y.shape[:-1], spec.projection.k), spec.out_dtype)],
+    reference=lambda spec, **operands: [times_transpose(spec.projection, dtype=spec.out_dtype, **operands)],
+    launch=None,
+    rows=frozenset({"y"}),
+    tangent=lambda spec, implementation, operands, moving, _: _TRANSPOSED(
+        spec, implementation, **_leaves(operands, moving), y=moving["y"]
+    )[0],
+    cotangents=lambda spec, implementation, known, linear, dx: {
+        "y": _MATMUL(
+            dataclasses.replace(spec, out_dtype=linear["y"].dtype), implementation, x=dx, **_leaves(known, linear)
+        )[0]
+    },
+)
+
+
+def _on_device(
+    spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, norm: Any = None, **addends: Any
+) -> jax.Array:
+    x, norm = smoothed("matmul", x, norm, w)
+    spec = dataclasses.replace(spec, projection=dataclasses.replace(spec.projection, k=w.shape[0], n=w.shape[1]))
+    return _MATMUL(spec, implementation, x=x, packed=w._packed, scale=w._scale, norm=norm, **addends)[0]
+
+
+def _on_mesh(
+    mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, **fused: jax.Array
+) -> jax.Array:
+    """The weight stays where it is, and everything else comes to it."""
+    k_axes, n_axes = _mesh.weight_axes(w)
+    if spec.swiglu and w.shape[1] // _mesh.count(mesh, n_axes) % 2:
+        raise ValueError(
+            f"matmul: swiglu pairs the outputs, but a split of {w.shape[1]} over {_mesh.count(mesh, n_axes)} devices "
+            f"parts a pair; the number of devices must divide {w.shape[1] // 2}"
+        )
+    partial_sums = _mesh.count(mesh, k_axes) > 1
+
+    def on_shards(x: jax.Array, w: QuantizedWeight, inverse: jax.Array | None = None, **fused: jax.Array) -> jax.Array:
+        if not partial_sums:
+            out = _on_device(spec, implementation, x, w, **fused)
+            return jax.lax.psum(out, k_axes) if k_axes else out  # over one device, which only changes the type
+        if inverse is not None:
+            x, gain = smoothed("matmul", x, fused["norm"], w)
+            x = round_normalized(x.astype(jnp.float32) * inverse * jnp.broadcast_to(gain, x.shape), x.dtype)
+            w = dataclasses.replace(w, _pre_quant_scale=None)
+        product = _on_device(_Spec(spec.projection, np.dtype(jnp.float32), swiglu=False), implementation, x, w)
+        return _finish(spec, jax.lax.psum(product, k_axes), fused.get("bias"), fused.get("residual"))
+
+    rows = _mesh.row_axes(x, 1, k_axes + n_axes)
+    inverse = inverse_rms(x, spec.projection.eps) if partial_sums and "norm" in fused else None
+    return _mesh.per_shard(
+        mesh,
+        on_shards,
+        _mesh.spec(*rows, n_axes),
+        x=(x, _mesh.spec(*rows, k_axes)),
+        w=(w, _mesh.weight_specs(w, [k_axes, n_axes])),
+        inverse=(inverse, _mesh.spec(*rows)),
+        norm=(fused.get("norm"), _mesh.spec(k_axes)),
+        bias=(fused.get("bias"), _mesh.spec(n_axes)),
+        residual=(fused.get("residual"), _mesh.spec(*rows, n_axes)),
+    )
 
 
 def matmul(
@@ -77,7 +191,8 @@ def matmul(
 ) -> jax.Array:
     """`x @ dequantize(w) + bias`, summed in float32 and rounded once.
 
-    With the CUDA kernels, a row's bits do not depend on the other rows or on their number.
+    With the CUDA kernels, a row's bits do not depend on the other rows or on their number. It is differentiable
+    in every array but `w`. On an explicit mesh each device multiplies by its own shard of `w`.
 
     Args:
       x: bfloat16, float16 or float32 `[..., K]`.
@@ -97,15 +212,23 @@ def matmul(
     """
     k, n = matrix_shape("matmul", w)
     x = jnp.asarray(x)
+    given = {"bias": bias, "norm": norm, "residual": residual}
+    fused = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
+    checks.dtype("matmul: x", x.dtype, checks.FLOATS)
     if out_dtype is None:
-        out_dtype = (x if residual is None else jnp.asarray(residual)).dtype
-    x, norm = smoothed("matmul", x, norm, w)
+        out_dtype = fused.get("residual", x).dtype
     out_dtype = checks.dtype("matmul: out_dtype", out_dtype, checks.FLOATS)
     if w.format == "f32":
         if implementation == "cuda":
             raise ValueError("matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight")
         implementation = implementation or "xla"
     spec = _Spec(Projection(w.format, k, n, checks.positive("matmul: eps", eps)), out_dtype, bool(swiglu))
-    return _MATMUL(
-        spec, implementation, x=x, packed=w._packed, scale=w._scale, bias=bias, norm=norm, residual=residual
-    )[0]
+    _result_shape(spec, x, **fused)
+    if (mesh := _mesh.explicit("matmul", x, w, fused)) is not None:
+        return _on_mesh(mesh, spec, implementation, x, w, **fused)
+    if is_shard(w, 0) and (fused or swiglu):
+        raise ValueError(
+            f"matmul: w is one shard of a weight split by inputs, so {next(iter(fused), 'swiglu')} would apply to a "
+            "part of the sum; use out_dtype=jnp.float32 and jax.lax.psum, and do it in plain JAX"
+        )
+    return _on_device(spec, implementation, x, w, **fused)

@@ -15,18 +15,27 @@ from jax_nvfp4 import _extension
 from jax_nvfp4._custom_call import Launch
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._ops.decode import dense_rows
-from jax_nvfp4._weight import QuantizedWeight, wrap
+from jax_nvfp4._weight import QuantizedWeight, check_one_piece, frozen, wrap
+
+
+def inverse_rms(x: jax.Array, eps: float) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     """Over the last axis, in float32."""
-    x = x.astype(jnp.float32)
-    scaled = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
-    return scaled * jnp.broadcast_to(gain.astype(jnp.float32), x.shape)
+    return x.astype(jnp.float32) * inverse_rms(x, eps) * jnp.broadcast_to(gain.astype(jnp.float32), x.shape)
 
 
 def _normalized_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jnp.float16 if dtype == jnp.float16 else jnp.bfloat16)
+
+
+def round_normalized(normalized: jax.Array, x_dtype: Any) -> jax.Array:
+    """The kernels' rounding after the norm, which XLA may not skip."""
+    narrow = jnp.finfo(_normalized_dtype(x_dtype))
+    return jax.lax.reduce_precision(normalized, 8, narrow.nmant).astype(narrow.dtype)
 
 
 def check_activations(caller: str, x: Any, k: int, n: int) -> None:
@@ -39,13 +48,15 @@ def check_activations(caller: str, x: Any, k: int, n: int) -> None:
 def smoothed(caller: str, x: jax.Array, norm: ArrayLike | None, w: QuantizedWeight) -> tuple[jax.Array, Any]:
     """`x` and `norm`, with the weight's `pre_quant_scale` folded into one of them."""
     check_activations(caller, x, *w.shape)
-    if w._pre_quant_scale is None:
+    check_one_piece(caller, w)
+    factors = frozen(caller, w._pre_quant_scale)
+    if factors is None:
         return x, norm
     if norm is None:  # in float32, so that the product is neither rounded nor overflows
-        return x.astype(jnp.float32) * jnp.broadcast_to(w._pre_quant_scale, x.shape), None
+        return x.astype(jnp.float32) * jnp.broadcast_to(factors, x.shape), None
     gain = jnp.asarray(norm)
     checks.floats(f"{caller}: norm", gain, w.shape[:1], "one per input")
-    return x, gain.astype(jnp.float32) * w._pre_quant_scale
+    return x, gain.astype(jnp.float32) * factors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +68,7 @@ class Projection:
     n: int
     eps: float
 
-    def check_inputs(self, caller: str, x: ShapedArray, norm: ShapedArray | None, bias: ShapedArray | None) -> None:
+    def check_inputs(self, caller: str, x: Any, norm: Any, bias: Any) -> None:
         check_activations(caller, x, self.k, self.n)
         checks.floats(f"{caller}: norm", norm, (self.k,), "one per input")
         checks.floats(f"{caller}: bias", bias, (self.n,), "one per output")
@@ -76,8 +87,7 @@ class Projection:
     def reference(self, x: jax.Array, packed: jax.Array, scale: jax.Array, norm: jax.Array | None = None) -> jax.Array:
         """The specification: exact weights, a float32 sum, and then the global scale."""
         if norm is not None:
-            narrow = jnp.finfo(_normalized_dtype(x.dtype))
-            x = jax.lax.reduce_precision(rms_norm(x, norm, self.eps), 8, narrow.nmant).astype(narrow.dtype)
+            x = round_normalized(rms_norm(x, norm, self.eps), x.dtype)
         rows = dense_rows(wrap(self.format, (self.k, self.n), packed, jnp.ones((), jnp.float32)))
         total = jnp.einsum("...k,nk->...n", x.astype(jnp.float32), rows, precision=jax.lax.Precision.HIGHEST)
         return total * jnp.broadcast_to(scale, total.shape)

@@ -11,14 +11,14 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _cache, _extension
+from jax_nvfp4 import _cache, _extension, _mesh
 from jax_nvfp4 import _checks as checks
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._custom_call import Launch
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.projection import Projection, check_activations, plus, rms_norm, smoothed
 from jax_nvfp4._primitive import Operation, result_like
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape
+from jax_nvfp4._weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape
 
 _KINDS = ("q", "k", "v")
 
@@ -137,6 +137,74 @@ def _q_heads(weights: Sequence[QuantizedWeight], kv_heads: int, head_dim: int) -
     return q_width // head_dim
 
 
+def _on_device(
+    spec: _Spec,
+    implementation: str | None,
+    x: jax.Array,
+    weights: Sequence[QuantizedWeight],
+    norm: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    **operands: Any,
+) -> list[jax.Array]:
+    first, widths = weights[0], spec.widths(operands["k"])
+    for one in weights:
+        check_one_piece("fused_qkv", one)
+    alike = len(weights) == 1 or all(w.format == first.format and w._pre_quant_scale is None for w in weights)
+    if alike and first.format != "f32":
+        spec = dataclasses.replace(spec, projection=Projection(first.format, first.shape[0], sum(widths), spec.eps))
+        operands["x"], operands["norm"] = smoothed("fused_qkv", x, norm, first)
+        operands["bias"] = bias
+        for prefix, one in zip([""] if len(weights) == 1 else ["wq_", "wk_", "wv_"], weights, strict=True):
+            operands[f"{prefix}packed"], operands[f"{prefix}scale"] = one._packed, one._scale
+    else:
+        biases = [None] * len(weights) if bias is None else _split(bias, [one.shape[1] for one in weights])
+        parts = [
+            matmul(x, one, bias=own, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation)
+            for one, own in zip(weights, biases, strict=True)
+        ]
+        for kind, part in zip(_KINDS, _split(parts[0], widths) if len(parts) == 1 else parts, strict=True):
+            operands[f"{kind}_projected"] = part
+    return _FUSED_QKV(spec, implementation, **operands)
+
+
+def _badly_split(found: str) -> ValueError:
+    return ValueError(
+        f"fused_qkv: {found}. Each device needs all the inputs, and the Q, K and V of its own KV heads: pass "
+        "(wq, wk, wv), each split by outputs as the cache is by heads. shard(w, P(None, axis), sections=...) makes "
+        "them of a joined weight"
+    )
+
+
+def _on_mesh(
+    mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, weights: list[QuantizedWeight], **operands: jax.Array
+) -> list[jax.Array]:
+    """Every copy of a page must get every row, so rows are not split."""
+    heads = _cache.head_axes("fused_qkv", operands["k"], operands["v"])
+    count = _mesh.count(mesh, heads)
+    for w in weights:
+        if _mesh.weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
+            raise _badly_split(
+                f"{'w' if len(weights) == 1 else 'a weight'} is split as {_mesh.spec(*_mesh.weight_axes(w))}, and the "
+                f"cache as {_mesh.spec((), (), heads)}"
+            )
+    bias = operands.pop("bias", None)
+    biases = None if bias is None else _split(_mesh.moved(mesh, bias, _mesh.spec()), spec.widths(operands["k"]))
+
+    def on_shards(biases: Sequence[jax.Array] = (), **shards: Any) -> list[jax.Array]:
+        own = dataclasses.replace(spec, q_heads=spec.q_heads // count)
+        return _on_device(own, implementation, bias=jnp.concatenate(biases) if biases else None, **shards)
+
+    pages = _mesh.spec((), (), heads)
+    return _mesh.per_shard(
+        mesh,
+        on_shards,
+        [_mesh.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
+        weights=(weights, [_mesh.weight_specs(w, [(), heads]) for w in weights]),
+        biases=(biases, [_mesh.spec(heads)] * 3),
+        **{name: (array, pages if name in ("k", "v") else _mesh.spec()) for name, array in operands.items()},
+    )
+
+
 def fused_qkv(
     x: ArrayLike,
     w: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight],
@@ -176,6 +244,11 @@ def fused_qkv(
     if isinstance(w, Sequence) and len(w) != 3:
         raise ValueError(f"fused_qkv: w has {len(w)} items; it must be one weight, or (wq, wk, wv)")
     weights = list(w) if isinstance(w, Sequence) else [w]
+    for one in weights:
+        if isinstance(one, QuantizedWeight) and (is_shard(one, 0) or (is_shard(one, 1) and len(weights) == 1)):
+            raise _badly_split(
+                f"w is one shard of a {'weight split by inputs' if is_shard(one, 0) else 'joined weight'}"
+            )
     q_heads = _q_heads(weights, *operands["k"].shape[2:])
     if rope is not None:
         if not isinstance(rope, Sequence) or len(rope) != 2:
@@ -186,28 +259,15 @@ def fused_qkv(
     eps = checks.positive("fused_qkv: eps", eps)
     spec = _Spec(None, q_heads, np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn), eps)
 
-    first, widths = weights[0], spec.widths(operands["k"])
-    k, n = first.shape[0], sum(widths)
+    k, n = weights[0].shape[0], sum(spec.widths(operands["k"]))
     check_activations("fused_qkv", x, k, n)
-    alike = len(weights) == 1 or all(w.format == first.format and w._pre_quant_scale is None for w in weights)
-    if alike and first.format != "f32":
-        spec = dataclasses.replace(spec, projection=Projection(first.format, k, n, eps))
-        operands["x"], operands["norm"] = smoothed("fused_qkv", x, norm, first)
-        operands["bias"] = bias
-        for prefix, one in zip([""] if len(weights) == 1 else ["wq_", "wk_", "wv_"], weights, strict=True):
-            operands[f"{prefix}packed"], operands[f"{prefix}scale"] = one._packed, one._scale
-    else:
-        biases: Sequence[Any] = [None] * len(weights)
-        if bias is not None:
-            checks.floats("fused_qkv: bias", jnp.asarray(bias), (n,), "one per output")
-            biases = _split(jnp.asarray(bias), [one.shape[1] for one in weights])
-        parts = [
-            matmul(x, one, bias=own, norm=norm, eps=eps, out_dtype=jnp.float32, implementation=implementation)
-            for one, own in zip(weights, biases, strict=True)
-        ]
-        for kind, part in zip(_KINDS, _split(parts[0], widths) if len(parts) == 1 else parts, strict=True):
-            operands[f"{kind}_projected"] = part
+    operands["slots"] = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
+    operands |= {"x": x, "bias": bias, "norm": norm, "q_norm": q_norm, "k_norm": k_norm}
+    operands = {name: jnp.asarray(value) for name, value in operands.items() if value is not None}
+    checks.floats("fused_qkv: bias", operands.get("bias"), (n,), "one per output")
 
-    slots = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
-    q, keys, values = _FUSED_QKV(spec, implementation, slots=slots, q_norm=q_norm, k_norm=k_norm, **operands)
+    if (mesh := _mesh.explicit("fused_qkv", operands, weights)) is not None:
+        q, keys, values = _on_mesh(mesh, spec, implementation, weights, **operands)
+    else:
+        q, keys, values = _on_device(spec, implementation, weights=weights, **operands)
     return q, dataclasses.replace(cache, k=keys, v=values)

@@ -6,6 +6,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _mesh
 from jax_nvfp4._custom_call import Launch
 from jax_nvfp4._primitive import Operation, result_like
 
@@ -16,12 +17,18 @@ def _contract(spec: None, x: ShapedArray) -> list[ShapedArray]:
     return [result_like(x, (*x.shape[:-1], 1), x.dtype)]
 
 
+def _tangent(spec: None, _: str | None, operands: dict, moving: dict, out: jax.Array) -> jax.Array:
+    """d logsumexp(x) = softmax(x) . dx"""
+    return (jnp.exp(operands["x"] - out) * moving["x"]).sum(axis=-1, keepdims=True)
+
+
 _LOGSUMEXP = Operation(
     "logsumexp",
     _contract,
     reference=lambda spec, x: [jax.nn.logsumexp(x, axis=-1, keepdims=True)],
     launch=lambda spec, x: Launch({"length": x.shape[-1]}),
     rows=frozenset({"x"}),
+    tangent=_tangent,
 )
 
 
@@ -30,4 +37,11 @@ def log_softmax(logits: ArrayLike, *, implementation: str | None = None) -> jax.
     x = jnp.asarray(logits)
     checks.dtype("log_softmax: logits", x.dtype, checks.FLOATS)
     x = x.astype(jnp.float32)
-    return x - _LOGSUMEXP(None, implementation, x=x)[0]
+
+    def logsumexp(x: jax.Array) -> jax.Array:
+        return _LOGSUMEXP(None, implementation, x=x)[0]
+
+    if (mesh := _mesh.explicit("log_softmax", x)) is None:
+        return x - logsumexp(x)
+    whole_rows = _mesh.spec(*_mesh.axes(x)[:-1])
+    return x - _mesh.per_shard(mesh, logsumexp, whole_rows, x=(x, whole_rows))
