@@ -98,6 +98,16 @@ def test_safetensors_reads_back_the_tensors_that_modelopt_wrote(file, model):
         assert opened.metadata() == {"format": "pt", "jax_nvfp4_format_version": "1"}
 
 
+@pytest.mark.parametrize("spec", [jax.P("tp", None), jax.P(None, "tp")])
+def test_sharded_values_are_saved_whole(file, spec):
+    weights = {name: first_version()[name][0] for name in ("awq.weight", "joined.weight", "fp8.weight")}
+    explicit = jax.sharding.Mesh(jax.devices("cpu")[:2], "tp", axis_types=(jax.sharding.AxisType.Explicit,))
+    placed = {name: jax_nvfp4.shard(w, jax.NamedSharding(explicit, spec)) for name, w in weights.items()}
+    with jax.set_mesh(explicit):
+        save_weights(file, placed | {"rows": jax.device_put(ROWS, spec)})
+    assert_same(load_weights(file), weights | {"rows": ROWS})
+
+
 def test_a_later_version_asks_for_an_upgrade(file):
     checkpoints.write_raw(file, {"__metadata__": {"jax_nvfp4_format_version": "2"}, "x": {"dtype": "NEW"}})
     with pytest.raises(ValueError, match=r"model.safetensors .* version 2, .* reads version 1; upgrade"):

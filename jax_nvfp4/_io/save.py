@@ -21,6 +21,7 @@ from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._io import safetensors_header, safetensors_layers
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
+from jax_nvfp4._shard import whole
 from jax_nvfp4._weight import QuantizedWeight
 
 _FLOAT_FORMATS = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
@@ -54,7 +55,11 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
         raise TypeError(
             f"save_weights: weights is a {type(weights).__name__}; it must be a dict such as {{'layer.weight': w}}"
         )
-    entries = [_entry(name, value) for name, value in weights.items()]
+    with jax.set_mesh(None):  # each entry is unpacked on one device
+        _write(path, [_entry(name, value) for name, value in weights.items()])
+
+
+def _write(path: Path, entries: list[_Entry]) -> None:
     tensors = {name: tensor for entry in entries for name, tensor in entry.tensors.items()}
     header, offsets = safetensors_header.lay_out(tensors)
     progress = Progress(path.name, sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values()))
@@ -133,7 +138,7 @@ def _array(what: str, name: str, value: checks.Array) -> _Entry:
             f"{what} is a plain {value.dtype} array of shape {value.shape}, but under that name it would be read as a "
             "layer's matrix; pass a QuantizedWeight, such as quantize(dense, 'bf16'), or rename it"
         )
-    return _Entry({name: jax.ShapeDtypeStruct(value.shape, value.dtype)}, lambda: {name: value})
+    return _Entry({name: jax.ShapeDtypeStruct(value.shape, value.dtype)}, lambda: {name: _on_one_device(value)})
 
 
 def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
@@ -160,17 +165,27 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
     prefix = name.removesuffix("weight")
 
     def fetch() -> dict[str, jax.Array]:
-        parts = _unpack(w)
+        parts = _unpack(jax.tree.map(_on_one_device, w))
         for part, value in parts.items():
             if value.dtype == jnp.float8_e4m3fn:  # the checks of the from_* functions are skipped under jit
                 checks.values(f"{what}'s {part}", value, jnp.isnan, "is NaN", "it would not load")
         return {prefix + part: value for part, value in parts.items()}
 
-    return _Entry({prefix + part: tensor for part, tensor in jax.eval_shape(_unpack, w).items()}, fetch)
+    shapes = jax.eval_shape(_unpack, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), w))
+    return _Entry({prefix + part: tensor for part, tensor in shapes.items()}, fetch)
+
+
+def _on_one_device(value: checks.Array) -> checks.Array:
+    """Work on it then needs no mesh and no other process."""
+    if not isinstance(value, jax.Array):
+        return value
+    local = value.addressable_data(0)
+    return local if value.is_fully_replicated else jax.device_put(value, local.sharding)
 
 
 def _unpack(w: QuantizedWeight) -> dict[str, jax.Array]:
     """A layer's tensors, by the last part of their names."""
+    w = whole(w)
     parts = {} if w._pre_quant_scale is None else {"pre_quant_scale": w._pre_quant_scale}
     if w.format == "nvfp4":
         codes, scales, scale = to_nvfp4(dataclasses.replace(w, _pre_quant_scale=None))
