@@ -4,18 +4,22 @@ import dataclasses
 import importlib.util
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _mesh
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._quantize import quantize
 from jax_nvfp4._recipes import METHODS
+from jax_nvfp4._shard import shard
 from jax_nvfp4._weight import QuantizedWeight, matrix_shape
 
 NOT_CHOSEN = "the filter did not choose it"
@@ -118,12 +122,37 @@ def quantize_kernel(what: str, kernel: Any, product: Product, format: str, metho
     """`kernel` as a weight. Leading axes beyond the product's shape make a stack, each with its own scale."""
     if isinstance(kernel, jax.ShapeDtypeStruct):
         return jax.eval_shape(lambda dense: quantize_kernel(what, dense, product, format, method), kernel)
+    sharding = jax.typeof(kernel).sharding if isinstance(kernel, jax.core.Tracer) else getattr(kernel, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
+        return _quantize_stack(what, kernel, product, format, method)
+    # The weight is split over the mesh axes that the kernel was. One dense matrix at a time is gathered.
+    splits, depth = _mesh.entries(sharding.spec, kernel.ndim), kernel.ndim - len(product.shape)
+    k, n = (tuple(name for axis in axes for name in splits[depth + axis]) for axes in product.order)
+    kernel = _mesh.place(kernel, sharding.update(spec=_mesh.spec(*[()] * depth, *splits[depth:])))
+    w = _quantize_stack(what, kernel, product, format, method, gathered=sharding.update(spec=PartitionSpec()))
+    with _naming(what):
+        return shard(w, sharding.update(spec=_mesh.spec(*splits[:depth], k, n)))
+
+
+def _quantize_stack(
+    what: str, kernel: Any, product: Product, format: str, method: str, gathered: NamedSharding | None = None
+) -> QuantizedWeight:
     if kernel.ndim > len(product.shape):
-        layers = [quantize_kernel(f"{what}[{i}]", kernel[i], product, format, method) for i in range(len(kernel))]
+        layers = [
+            _quantize_stack(f"{what}[{i}]", kernel[i], product, format, method, gathered) for i in range(len(kernel))
+        ]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+    if gathered is not None:
+        kernel = _mesh.place(kernel, gathered)
     summed, kept = product.order
-    try:
+    with _naming(what):
         return quantize(kernel.transpose(*summed, *kept).reshape(product.matrix), format, method=method)
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise ValueError(f"{what}: {error}") from error
 

@@ -62,9 +62,7 @@ class Linear(nnx.Module):
     def __init__(
         self, w: _weight.QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None
     ) -> None:
-        if not isinstance(w, _weight.QuantizedWeight):
-            _weight.matrix_shape("Linear", w)
-        *stack, self.in_features, self.out_features = w.shape
+        *stack, self.in_features, self.out_features = _weight.stack_shape("Linear", w)
         bias = None if bias is None else jnp.asarray(bias[...] if isinstance(bias, nnx.Variable) else bias)
         _checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
         self.kernel = _frozen(w)
@@ -81,7 +79,7 @@ class Linear(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         types = (self.dtype, self._kernel_dtype, self.preferred_element_type)
         y = _layers.apply_layer("Linear", product, inputs, self.kernel[...], bias, *types)
-        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
 # `quantize_model` copies a layer and changes the copy's class, so these have the attributes that Flax gave it.

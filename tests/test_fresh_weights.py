@@ -69,3 +69,15 @@ def test_a_quantized_copy_follows_the_model_in_training(compilations):
         dense.kernel.set_value(jax.device_put(signs(seed)))
         assert relative_error(step(refresh(trained), x), x.astype("f8") @ signs(seed)) < 5e-5
     assert not compilations and trained.layers[0] is dense
+
+
+def test_fresh_weights_replace_sharded_ones(compilations):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "tp", axis_types=(jax.sharding.AxisType.Explicit,))
+    step, x, old = jax.jit(jax_nvfp4.matmul), activations((2, K), "float32"), quantize(signs(0))
+    with jax.set_mesh(mesh):
+        old = jax_nvfp4.shard(old, jax.P(None, "tp"))
+        new = jax.jit(lambda dense: jax_nvfp4.shard(quantize(dense), jax.P(None, "tp")))(signs(1))
+        compilations.clear()
+        for seed, w in enumerate([old, new]):
+            assert relative_error(step(x, w), x.astype("f8") @ signs(seed)) < 5e-5
+    assert len(compilations) == 1

@@ -136,3 +136,14 @@ def test_errors():
     variables["params"]["up"]["kernel"][3, 4] = np.inf
     with pytest.raises(ValueError, match=r"up/kernel: .* infinite at \[3, 4\]"):
         quantize_params(model, variables, X)
+
+
+def test_gradients_of_the_remaining_parameters_match_the_dense_models():
+    model = Compact(lambda x: scanned(nn.Dense(K, name="first")(x)))
+    variables = on_grid(model, X)
+    quantized, _ = quantize_params(model, variables, X)
+    with jax.default_matmul_precision("highest"):
+        want = jax.jit(jax.grad(lambda params: model.apply({"params": params}, X).sum()))(variables["params"])
+    got = jax.jit(jax.grad(lambda params: apply(model, {**quantized, "params": params}, X).sum()))(quantized["params"])
+    assert len(jax.tree.leaves(got)) == 1
+    assert relative_error(got["first"]["bias"], np.asarray(want["first"]["bias"], "f8")) < 1e-5
