@@ -12,6 +12,7 @@ from flax import nnx
 from oracle import activations, relative_error
 
 import jax_nvfp4
+import lora
 from jax_nvfp4.nnx import Linear, quantize_model
 
 K = 32
@@ -253,3 +254,33 @@ def test_an_abstract_model_gets_the_structure_of_a_real_one():
     assert abstract.kernel[...].shape == (K, K)
     nnx.update(abstract, nnx.state(real))
     np.testing.assert_array_equal(abstract(jnp.ones(K)), real(jnp.ones(K)))
+
+
+def test_sharded_kernels_become_weights_that_are_split_alike():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "tp", axis_types=(jax.sharding.AxisType.Explicit,))
+    up, down = nnx.LinearGeneral(K, (2, 16), **options(0)), nnx.Einsum("bnh,nhd->bd", (2, 16, K), **options(1))
+    model, x = nnx.Sequential(up, down), activations((3, K), "float32")
+    first, second = (np.asarray(layer.kernel[...], "f8").reshape(K, K) for layer in (up, down))
+    want = (x @ first + np.ravel(up.bias[...])) @ second
+    with jax.set_mesh(mesh):
+        up.kernel.set_value(jax.device_put(up.kernel[...], jax.P(None, "tp", None)))
+        down.kernel.set_value(jax.device_put(down.kernel[...], jax.P("tp", None, None)))
+        assert quantize_model(model) == {}
+        step = jax.jit(lambda model, x: model(x)).lower(model, x).compile()
+        assert relative_error(step(model, x), want) < 1e-5
+        assert "all-reduce" in step.as_text() and "all-gather" not in step.as_text()
+        assert jax.eval_shape(lambda: model.layers[0](x, out_sharding=jax.P())).sharding.is_fully_replicated
+
+
+def test_gradients_reach_the_bias_and_the_input_but_not_the_weight():
+    w, values = oracle.random_weight("nvfp4", K, 5)
+    x, dy = activations((3, K), "float32"), activations((3, 5), "float32", seed=2)
+    grad = nnx.jit(nnx.grad(lambda layer, x: jnp.sum(layer(x) * dy), argnums=(0, 1)))
+    of_layer, of_x = grad(Linear(w, np.zeros(5, "f4")), x)
+    assert list(of_layer) == ["bias"] and relative_error(of_layer["bias"][...], dy.astype("f8").sum(0)) < 1e-6
+    assert relative_error(of_x, dy @ values.T) < 5e-5
+
+
+def test_the_lora_example_learns():
+    losses = lora.main(steps=100)
+    assert losses[-1] < losses[0] / 5
