@@ -15,6 +15,7 @@ from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.qkv import fused_qkv
 from jax_nvfp4._ops.softmax import log_softmax
 from jax_nvfp4._quantize import quantize, quantize_vector
+from jax_nvfp4._shard import shard
 from jax_nvfp4._swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._weight import QuantizedWeight
 
@@ -38,6 +39,7 @@ __all__ = [
     "quantize",
     "quantize_vector",
     "save_weights",
+    "shard",
     "swizzle_scales",
     "to_nvfp4",
     "unswizzle_scales",
