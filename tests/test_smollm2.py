@@ -1,15 +1,25 @@
-"""A trained model: the demo's answer, and the kernel on real weights."""
+"""A trained model: the demo's answer, its perplexity, and the kernel on real weights."""
 
+import contextlib
+import io
 import os
+import runpy
 from pathlib import Path
+from unittest import mock
 
+import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-import demo
 import jax_nvfp4
+from jax_nvfp4 import models
+from jax_nvfp4.__main__ import main
 
+TESTS = Path(__file__).parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = [
     "model.layers.0.self_attn.q_proj.weight",
     "model.layers.0.self_attn.k_proj.weight",
@@ -21,17 +31,41 @@ LAYERS = [
 
 @pytest.fixture(scope="module")
 def weights():
-    folder = Path(os.environ.get("JAX_NVFP4_SMOLLM2") or demo.download())
-    tensors = jax_nvfp4.load_weights(folder / "model.safetensors")
+    folder, name = os.environ.get("JAX_NVFP4_SMOLLM2"), "model.safetensors"
+    tensors = jax_nvfp4.load_weights(Path(folder, name) if folder else huggingface_hub.hf_hub_download(MODEL, name))
     return {name: jax_nvfp4.quantize(jax_nvfp4.dequantize(tensors[name])) for name in LAYERS}
 
 
+@pytest.fixture(scope="module")
+def demo():
+    """What the demo prints, and the quantized model that it loaded."""
+    arguments = runpy.run_path(str(TESTS.parent / "scripts" / "launch.py"))["demo"]("--max-new-tokens", "8")
+    loaded, printed = [], io.StringIO()
+
+    def load(*args, **kwargs):
+        loaded.append(models.load(*args, **kwargs))
+        return loaded[0]
+
+    with mock.patch("jax_nvfp4.models._model.load", load), contextlib.redirect_stdout(printed):
+        assert main(arguments) == 0
+    return printed.getvalue(), loaded[0]
+
+
 @pytest.mark.slow
-def test_the_demo_says_paris(capsys):
-    demo.main(["--max-new-tokens", "12"])
-    question, answer = capsys.readouterr().out.split("\n", 1)
-    assert question == "> What is the capital of France?"
-    assert "Paris" in answer
+def test_the_demo_says_paris(demo):
+    assert "Paris" in demo[0]
+
+
+@pytest.mark.slow
+def test_perplexity_and_the_cost_of_quantizing(demo):
+    want = load_file(TESTS / "data" / "smollm2.expected.safetensors")
+    tokens = want["tokens"]
+    exact, rounded = (jax.nn.log_softmax(model.logits(tokens[None])[0]) for model in (models.load(MODEL), demo[1]))
+    chosen, after = (np.asarray(scores[np.arange(len(tokens) - 1), tokens[1:]]) for scores in (exact, rounded))
+    perplexity, divergence = np.exp(-chosen.mean()), (jnp.exp(exact) * (exact - rounded)).sum(axis=-1).mean()
+    print(f"perplexity {perplexity:.3f}; quantized, {np.exp(-after.mean()):.2f} and a mean KL of {divergence:.4f}")
+    assert perplexity == pytest.approx(18.06, abs=0.05) and np.abs(chosen - want["logprobs"]).mean() <= 0.03
+    assert 0.05 <= divergence <= 0.17
 
 
 @pytest.mark.gpu

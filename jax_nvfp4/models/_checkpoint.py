@@ -60,7 +60,7 @@ class Tensors:
         self._gguf = path.is_file()
         self._steps = {step.name: step for step in _plan(path)}
         total = sum(source.nbytes for step in self._steps.values() for source in step.sources)
-        self._progress = Progress(path.absolute().name, total) if progress else None
+        self._progress = Progress("Loading", total) if progress else None
 
     def _spelled(self, name: str) -> str:
         return _GGUF_PARTS.sub(lambda part: _GGUF_NAMES[part[0]], name) if self._gguf else name

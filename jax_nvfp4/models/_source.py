@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from jax_nvfp4._io.checkpoint import visible_files
 from jax_nvfp4._io.load import _only_gguf
@@ -66,8 +67,14 @@ def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 def _download(repository: str, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", f"{repository} is not a local path, and downloading it")
+
+    class Hidden(hub.utils.tqdm):  # type: ignore[name-defined]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    bars = Hidden if patterns == _TEXT_FILES else None
     try:
-        return Path(hub.snapshot_download(repository, allow_patterns=patterns))
+        return Path(hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the client lets through those of whichever HTTP library it uses
         reason = next((line for line in str(error).splitlines() if line.strip()), "")
         raise FileNotFoundError(
