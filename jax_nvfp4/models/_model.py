@@ -164,10 +164,10 @@ def _join(results: list[jax.Array], sequences: int, length: int) -> jax.Array:
 
 def check_sampling(max_new_tokens: Any, temperature: Any, top_p: Any, seed: Any) -> None:
     for name, value, fits, rule in (
-        ("max_new_tokens", max_new_tokens, lambda n: isinstance(n, numbers.Integral) and n >= 0, "an integer from 0"),
+        ("max_new_tokens", max_new_tokens, lambda n: n >= 0 and isinstance(n, numbers.Integral), "an integer from 0"),
         ("temperature", temperature, lambda t: t == 0 or 1e-30 <= t <= 1e30, "0, or positive and finite"),
         ("top_p", top_p, lambda p: 0 < p <= 1, "above 0 and at most 1"),
-        ("seed", seed, lambda n: isinstance(n, numbers.Integral) and 0 <= n < 2**32, "an integer from 0 to 2**32 - 1"),
+        ("seed", seed, lambda n: 0 <= n < 2**32 and isinstance(n, numbers.Integral), "an integer from 0 to 2**32 - 1"),
     ):
         if not isinstance(value, numbers.Real) or not fits(value):
             raise ValueError(f"generate: {name} is {value!r}; it must be {rule}")

@@ -67,8 +67,9 @@ def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 def _download(repository: str, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", f"{repository} is not a local path, and downloading it")
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Hidden(hub.utils.tqdm):  # type: ignore[name-defined]
+    class Hidden(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})
 
