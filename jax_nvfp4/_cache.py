@@ -93,7 +93,7 @@ class PagedKVCache:
         names = ("pages", "page_size", "kv_heads", "head_dim")
         for name, size, split in zip(names, shape, _mesh.entries(sharding.spec, 4), strict=False):
             _mesh.check_split(f"{caller} {name}", size, _mesh.count(sharding.mesh, split))
-        k, v = (jnp.zeros(shape, dtype, device=sharding) for _ in range(2))
+        k, v = (_mesh.place(jnp.zeros(shape, dtype, device=sharding), sharding) for _ in range(2))
         return cls(k, v, *(_mesh.place(scale, sharding.update(spec=PartitionSpec())) for scale in scales))
 
 

@@ -30,7 +30,18 @@ def find(*operands: Any) -> AnyMesh | None:
         if mesh.empty and isinstance(leaf, jax.Array):
             sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else leaf.sharding
             mesh = getattr(sharding, "mesh", mesh)
-    return mesh if _of_type(mesh, AxisType.Explicit) or automatic(mesh) else None
+    return mesh if automatic(mesh) or _has_axes_left(mesh) else None
+
+
+def _has_axes_left(mesh: AnyMesh) -> bool:
+    """Whether `shard_map` would split anything. It skips the axes that a `vmap` runs over, which only it can see."""
+    if not (_of_type(mesh, AxisType.Explicit) and mesh.manual_axes):
+        return bool(_of_type(mesh, AxisType.Explicit))
+    inside = []
+    jax.eval_shape(
+        jax.shard_map(lambda: inside.append(jax.sharding.get_abstract_mesh()), mesh=mesh, in_specs=(), out_specs=None)
+    )
+    return inside[0].manual_axes != mesh.manual_axes
 
 
 def _of_type(mesh: AnyMesh, *kinds: AxisType) -> Axes:
@@ -138,8 +149,13 @@ def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, **ope
     """Calls `function` on the shards of each `name=(pytree, its specs)` whose pytree is not `None`."""
     given = {name: value for name, (value, _) in operands.items() if value is not None}
     specs = {name: operands[name][1] for name in given}
-    given = jax.tree.map(lambda array, target: moved(mesh, array, target), given, specs)
-    names = set(_of_type(mesh, AxisType.Explicit, AxisType.Auto))
-    return jax.shard_map(
-        lambda shards: function(**shards), mesh=mesh, axis_names=names, in_specs=(specs,), out_specs=out_specs
-    )(given)
+    given = jax.tree.map(
+        lambda target, tree: jax.tree.map(lambda array: moved(mesh, array, target), tree), specs, given
+    )
+
+    def body(shards: dict[str, Any]) -> Any:
+        return function(**shards)
+
+    # JAX cannot lower what `grad` saves inside nested `shard_map`s, unless that is only their operands.
+    saved = jax.checkpoint(body, prevent_cse=False) if mesh.manual_axes else body
+    return jax.shard_map(saved, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(given)

@@ -96,9 +96,7 @@ class Operation:
         """Binds the primitive to the operands that are not `None`."""
         given = {name: jnp.asarray(operand) for name, operand in operands.items() if operand is not None}
         implementation = choose(self.name, implementation)
-        return self.primitive.bind(
-            *vary_alike(*given.values()), names=tuple(given), spec=spec, implementation=implementation
-        )
+        return self.primitive.bind(*_vary_alike(given), names=tuple(given), spec=spec, implementation=implementation)
 
     def add_step(self, calls: CustomCalls, spec: Any, operands: Mapping[str, Value]) -> list[Pending]:
         avals = {name: ShapedArray(value.shape, value.dtype) for name, value in operands.items()}
@@ -135,13 +133,20 @@ class Operation:
         }
 
         def call(replaced: dict[str, jax.Array]) -> list[jax.Array]:
-            return self.primitive.bind(*(named | replaced).values(), **params)
+            return self.primitive.bind(*_vary_alike(named | replaced), **params)
 
-        if self.bulky <= batched.keys() <= self.rows:
-            size = next(iter(batched.values())).shape[0]
-            results = call(
-                {name: jax.lax.broadcast(named[name], (size,)) for name in self.rows & named.keys()} | batched
+        first = max(batched.values(), key=lambda array: _mesh.axes(array)[0])  # one that is split, if any is
+        if split := _mesh.axes(first)[0]:  # `vmap` hides that axis of the mesh from the operation, until now
+            results = _mesh.per_shard(
+                jax.typeof(first).sharding.mesh,
+                lambda same, own: jax.vmap(lambda one: call(same | one))(own),
+                _mesh.spec(split),
+                same=({name: named[name] for name in named if name not in batched}, _mesh.spec()),
+                own=(batched, _mesh.spec(split)),
             )
+        elif self.bulky <= batched.keys() <= self.rows:
+            repeated = (name for name in named if name in self.rows and name not in batched)
+            results = call({name: jax.lax.broadcast(named[name], first.shape[:1]) for name in repeated} | batched)
         else:
             results = jax.lax.map(call, batched)
         return results, [0] * len(results)
@@ -227,11 +232,16 @@ def result_like(aval: ShapedArray, shape: tuple[int, ...], dtype: Any) -> Shaped
     return aval.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=unsplit)
 
 
-def vary_alike(*operands: jax.Array) -> list[jax.Array]:
-    """Inside `shard_map`, marks each operand as varying over every axis that any of them varies over."""
-    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    union = frozenset().union(*varying)
+def _vary_alike(operands: Mapping[str, jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, marks the operands as varying over every axis that any of them varies over.
+
+    A weight's leaves stay as they are: a marked one would be a new array, which `grad` would save a copy of.
+    """
+    varying = {name: jax.typeof(operand).manual_axis_type.varying for name, operand in operands.items()}
+    union = frozenset().union(*varying.values())
     return [
-        operand if own == union else jax.lax.pcast(operand, tuple(union - own), to="varying")
-        for operand, own in zip(operands, varying, strict=True)
+        operand
+        if varying[name] == union or name in ("packed", "scale")
+        else jax.lax.pcast(operand, tuple(sorted(union - varying[name], key=str)), to="varying")
+        for name, operand in operands.items()
     ]

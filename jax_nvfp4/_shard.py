@@ -58,7 +58,16 @@ def _repack(w: QuantizedWeight, outputs: range, counts: tuple[int, int]) -> jax.
     return format.pack(*_fields(w.format, *map(recut, _strands(w.format, *format.unpack(w._packed)))))
 
 
+def _is_elsewhere(leaf: jax.Array) -> bool:
+    """Whether it is held to other devices than the current mesh's, so that JAX will not compute with it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", False):
+        return False
+    return jax.typeof(leaf).sharding.mesh != mesh
+
+
 def _gathered(w: QuantizedWeight) -> QuantizedWeight:
+    w = jax.tree.map(lambda leaf: jax.device_get(leaf) if _is_elsewhere(leaf) else leaf, w)
     mesh = _mesh.find(w)
     return w if mesh is None else jax.tree.map(lambda leaf: _mesh.moved(mesh, leaf, PartitionSpec()), w)
 

@@ -147,6 +147,7 @@ def matrix_shape(caller: str, w: Any, name: str = "w") -> tuple[int, int]:
 
 def check_one_piece(caller: str, w: QuantizedWeight, name: str = "w") -> None:
     """For code that takes all padding to be at the ends."""
+    stack_shape(caller, w, name)
     if any(padding and pieces > 1 for padding, pieces in zip(w._padding, w._pieces, strict=True)):
         raise ValueError(
             f"{caller}: {name} is padded for a split of (K, N) over {w._pieces} devices, but one device has several "

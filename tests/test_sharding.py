@@ -72,7 +72,9 @@ def test_placing_changes_no_value(format, k, mesh):
 def test_a_placed_weight_can_be_read_back_and_placed_again(mesh):
     codes, scales = oracle.random_nvfp4(np.random.default_rng(0), 74, 96)
     w = jax_nvfp4.from_nvfp4(codes, scales, 0.5)
-    placed = on(mesh, on(mesh, w, ROWS), P("dp", "tp"))
+    elsewhere = on(make_mesh(1, 2), w, ROWS)
+    with jax.set_mesh(mesh):
+        placed = shard(elsewhere, P("dp", "tp"))
     for copy in (placed, jax.device_get(placed)):
         for got, want in zip(jax_nvfp4.to_nvfp4(copy), (codes, scales, np.float32(0.5)), strict=True):
             np.testing.assert_array_equal(bits(got), bits(want))
@@ -167,6 +169,21 @@ def test_transforms_on_an_explicit_mesh(mesh):
         assert relative_error(got, want) <= 1e-4
 
 
+@pytest.mark.parametrize("names", [("dp",), ("dp", "tp")])
+def test_vmap_over_a_split_axis_keeps_it_split_and_chained(names):
+    mesh = jax.make_mesh((2,) * len(names), names, (AxisType.Explicit,) * len(names), devices=jax.devices("cpu"))
+    (up, a), (down, b) = random_weight("nvfp4", 80, 96), random_weight("nvfp4", 96, 37)
+    x, tp = activations((4, 80), "f4"), names[1:] or None
+    arguments = on(mesh, x, P("dp")), on(mesh, up, P(None, tp)), on(mesh, down, P(tp, None))
+    mapped = jax.vmap(chain(lambda x, up, down: x @ up @ down), (0, None, None))
+    with jax.set_mesh(mesh):
+        got, collectives = run(mapped, *arguments)
+        gradient = jax.jit(jax.grad(lambda *arguments: mapped(*arguments).sum()))(*arguments)
+        assert relative_error(got, x @ a @ b) <= 1e-4 and collectives == ["all-reduce f32"] * bool(tp)
+        assert relative_error(gradient, np.ones((4, 37)) @ (a @ b).T) <= 1e-4
+        assert oracle.cuda_calls(mapped, *arguments) == ["chain"]
+
+
 def test_fresh_weights_are_placed_under_jit(mesh):
     dense = activations((96, 74))
     with jax.set_mesh(mesh):
@@ -200,25 +217,28 @@ def test_inside_shard_map():
 
 
 def test_shard_map_over_some_axes_of_an_explicit_mesh(mesh):
-    w, dense = smoothed_weight()
-    x = activations((4, 160), "f4")
-    arguments = on(mesh, x, P("dp")), on(mesh, w, ROWS)
+    (up, a), (down, b) = random_weight("nvfp4", 80, 96), random_weight("nvfp4", 96, 37)
+    x = activations((4, 80), "f4")
+    arguments = on(mesh, x, P("dp")), on(mesh, up, COLUMNS), on(mesh, down, ROWS)
+    mapped = jax.shard_map(chain(mlp), in_specs=(P("dp"), P(), P()), out_specs=P("dp"), axis_names={"dp"})
     with jax.set_mesh(mesh):
-        got, found = run(
-            jax.shard_map(matmul, in_specs=(P("dp"), P()), out_specs=P("dp"), axis_names={"dp"}), *arguments
-        )
-    assert relative_error(got, x @ dense) <= 5e-5 and found == ["all-reduce f32"]
+        got, found = run(mapped, *arguments)
+        gradient = jax.jit(jax.grad(lambda *arguments: mapped(*arguments).sum()))(*arguments)
+        assert relative_error(got, x @ a @ b) <= 1e-4 and found == ["all-reduce f32"]
+        assert relative_error(gradient, np.ones((4, 37)) @ (a @ b).T) <= 1e-4
+        assert oracle.cuda_calls(mapped, *arguments) == ["chain"]
 
 
 def test_an_automatic_mesh_never_gathers_a_weight():
     mesh = make_mesh(1, 2, AxisType.Auto)
     w, x = oracle.ones(128), activations(256)
     placed = on(mesh, w, COLUMNS)
+    by_hand = jax.tree.map(lambda leaf: NamedSharding(mesh, P("tp") if leaf.ndim else P()), w)
     for attempt in (
         lambda: matmul(x, placed),
         lambda: jax.jit(matmul)(x, placed),
         lambda: jax.jit(jax_nvfp4.embed)(placed, 3),
-        lambda: jax.jit(matmul, in_shardings=(None, jax.tree.map(lambda leaf: leaf.sharding, placed)))(x, w),
+        lambda: jax.jit(matmul, in_shardings=(None, by_hand))(x, w),
     ):
         with pytest.raises(ValueError, match=r"XLA would gather the weight.*inside jax\.shard_map"):
             attempt()
@@ -284,7 +304,7 @@ def attention_inputs(mesh):
     (x, qkv, bias, out), _ = attention_case()
     qkv = shard(qkv, NamedSharding(mesh, COLUMNS), sections=(256, 128, 128))
     cache = PagedKVCache.create(2, 16, 2, 64, jnp.float16, sharding=NamedSharding(mesh, HEADS))
-    return x, qkv, bias, on(mesh, out, ROWS), cache
+    return x, qkv, on(mesh, bias), on(mesh, out, ROWS), cache
 
 
 @pytest.mark.parametrize("layout", [(2, 2, "cpu"), pytest.param((1, 1, "gpu"), marks=pytest.mark.gpu)], ids=str)
@@ -306,7 +326,7 @@ def test_attention_inside_shard_map():
         return jax.lax.psum(attention(x, qkv, jnp.concatenate(biases), out, cache)[0], "tp")
 
     def attempt(qkv):
-        arguments = qkv, [on(mesh, part, P("tp")) for part in np.split(bias, [256, 384])], out, cache
+        arguments = qkv, [on(mesh, part, P("tp")) for part in np.split(np.asarray(bias), [256, 384])], out, cache
         return jax.jit(jax.shard_map(on_shards, mesh=mesh, in_specs=specs(arguments), out_specs=P()))(*arguments)
 
     assert relative_error(attempt(qkv), attention_case()[1][1]) <= 1e-2

@@ -106,6 +106,16 @@ def _shard_shape(aval: Any) -> tuple[int, ...]:
     return tuple(size // count for size, count in zip(aval.shape, counts, strict=True))
 
 
+def _shard_body(equation: JaxprEqn) -> Jaxpr:
+    """What a `shard_map` runs, without the `checkpoint` that `per_shard` puts round a nested one."""
+    body = equation.params["jaxpr"]
+    if equation.params["mesh"].manual_axes and len(body.eqns) == 1:
+        only = body.eqns[0]
+        if "prevent_cse" in only.params and (only.invars, only.outvars) == (body.invars, body.outvars):
+            return only.params["jaxpr"]
+    return body
+
+
 def _is_shard_of(inside: Any, outside: Any) -> bool:
     varying = outside.manual_axis_type.varying.union(*_mesh.axes(outside))
     return (inside.shape, inside.manual_axis_type.varying) == (_shard_shape(outside), varying)
@@ -116,7 +126,7 @@ def _is_step_per_shard(equation: JaxprEqn) -> bool:
     params = equation.params
     if equation.primitive.name != "shard_map" or not params["check_vma"] or _mesh.automatic(params["mesh"]):
         return False
-    inner = params["jaxpr"]
+    inner = _shard_body(equation)
     pairs = zip([*inner.invars, *inner.outvars], [*equation.invars, *equation.outvars], strict=True)
     return any(map(_is_step, inner.eqns)) and all(_is_shard_of(inside.aval, outside.aval) for inside, outside in pairs)
 
@@ -136,7 +146,7 @@ def _bind_steps_per_shard(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.A
             if _is_view(equation):
                 outputs = [inputs[0].reshape(_shard_shape(equation.outvars[0].aval))]
             else:
-                outputs = _plainly(*inputs, body=ClosedJaxpr(equation.params["jaxpr"], []))
+                outputs = _plainly(*inputs, body=ClosedJaxpr(_shard_body(equation), []))
             values.update(zip(equation.outvars, outputs, strict=True))
         return _read(values, body.jaxpr.outvars)
 

@@ -33,6 +33,7 @@ def dense_rows(w: QuantizedWeight) -> jax.Array:
 def _dequantize(w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
     if len(w.shape) > 2:
         return jax.vmap(lambda one: _dequantize(one, dtype))(w)
+    stack_shape("dequantize", w)  # of a shard, perhaps
     return dense_rows(whole(w)).T.astype(dtype)
 
 
@@ -49,7 +50,7 @@ def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return _dequantize(w, dtype)
     splits = _mesh.weight_axes(w)
     return _mesh.per_shard(
-        mesh, lambda w: dequantize(w, dtype), _mesh.spec(*splits), w=(w, _mesh.weight_specs(w, splits))
+        mesh, lambda w: _dequantize(w, dtype), _mesh.spec(*splits), w=(w, _mesh.weight_specs(w, splits))
     )
 
 
@@ -70,12 +71,13 @@ def _embed_on_mesh(mesh: _mesh.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtyp
     n = w.shape[1]
 
     def on_shards(w: QuantizedWeight, ids: jax.Array) -> jax.Array:
+        check_one_piece("embed", w)
         if not n_axes:
-            return embed(w, ids, dtype=dtype)
+            return _embed(w, ids, dtype)
         ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
         valid = (ids >= 0) & (ids < n)
         own = jnp.where(valid, ids, 0).astype(jnp.int32) - jax.lax.axis_index(n_axes) * w.shape[1]
-        rows = jnp.where(((own >= 0) & (own < w.shape[1]))[..., None], embed(w, own, dtype=jnp.float32), 0)
+        rows = jnp.where(((own >= 0) & (own < w.shape[1]))[..., None], _embed(w, own, np.dtype(jnp.float32)), 0)
         return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
 
     rows = _mesh.row_axes(ids, 0, k_axes + n_axes)
@@ -95,7 +97,8 @@ def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16
     if isinstance(ids, np.ndarray):  # narrowing to int32 must not wrap a bad id round to a good one
         ids = np.where((ids >= 0) & (ids < w.shape[1]), ids.astype(np.int64), -1).astype(np.int32)
     dtype = checks.dtype("embed: dtype", dtype, checks.FLOATS)
+    w = jax.tree.map(functools.partial(frozen, "embed"), w)
     if (mesh := _mesh.explicit("embed", w, ids)) is not None:
         return _embed_on_mesh(mesh, w, jnp.asarray(ids), dtype)
     check_one_piece("embed", w)
-    return _embed(jax.tree.map(functools.partial(frozen, "embed"), w), ids, dtype)
+    return _embed(w, ids, dtype)

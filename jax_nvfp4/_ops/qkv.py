@@ -200,7 +200,7 @@ def _on_mesh(
         on_shards,
         [_mesh.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
         weights=(weights, [_mesh.weight_specs(w, [(), heads]) for w in weights]),
-        biases=(biases, [_mesh.spec(heads)] * 3),
+        biases=(biases, _mesh.spec(heads)),
         **{name: (array, pages if name in ("k", "v") else _mesh.spec()) for name, array in operands.items()},
     )
 
