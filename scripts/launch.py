@@ -54,7 +54,8 @@ def install(architectures: str, extras: str, *, any_build_will_do: bool) -> None
 def demo(*arguments: str) -> list[str]:
     """The arguments of `jax-nvfp4`, from a question and options of `generate`. Either may be left out."""
     question = [] if arguments and not arguments[0].startswith("-") else ["What is the capital of France?"]
-    return ["generate", "--quantize", "nvfp4", "HuggingFaceTB/SmolLM2-135M-Instruct", *question, *arguments]
+    options = ["--quantize", "nvfp4", "--max-new-tokens", "32"]  # a CPU takes a second or so for each
+    return ["generate", *options, "HuggingFaceTB/SmolLM2-135M-Instruct", *question, *arguments]
 
 
 def main(task: str, *arguments: str) -> None:
