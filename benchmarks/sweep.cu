@@ -23,7 +23,7 @@ using namespace jax_nvfp4;
 namespace {
 
 constexpr size_t kWorkingSet = 400e6;
-constexpr double kHopeless = 1.5;  // times the chosen plan's cost, beyond which a plan is not timed
+constexpr double kHopeless = 1.4;  // times the chosen plan's cost, beyond which a plan is not timed
 
 __host__ __device__ uint32_t mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x7FEB352Du, x = (x ^ x >> 15) * 0x846CA68Bu;
@@ -154,10 +154,10 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
     p.out.dtype = dtype;
     const float time =
         timed ? microseconds(stream, std::max<int>(3, copies / ceil_div(rows, 128)), launch) : 0;
-    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(), n, k,
-                rows, kKernelNames[static_cast<int>(plan.kernel)], plan.segments, plan.parts, plan.width,
-                plan.teams, plan.groups, plan.stages, shared_bytes(problem, plan), is_chosen, right, bits,
-                time);
+    std::printf("%s,%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(), type.c_str(),
+                n, k, rows, kKernelNames[static_cast<int>(plan.kernel)], plan.segments, plan.cluster(),
+                plan.parts, plan.width, plan.teams, plan.groups, plan.stages, plan.splits,
+                shared_bytes(problem, plan), is_chosen, right, bits, time);
   };
   measure(chosen, true);
   for (int segments : splits) {
@@ -183,7 +183,9 @@ int main(int argc, char** argv) {
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   std::puts(
-      "format,dtype,n,k,rows,kernel,segments,parts,width,teams,groups,stages,shared,chosen,right,hash,us");
+      "format,dtype,n,k,rows,kernel,segments,cluster,parts,width,teams,groups,stages,splits,shared,chosen,"
+      "right,"
+      "hash,us");
   int wrong = 0;
   for (std::string line; std::getline(std::cin, line);) wrong += sweep(line, gpu, stream, timed);
   if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);

@@ -8,6 +8,8 @@
 
 namespace jax_nvfp4 {
 
+constexpr float kLog2E = 1.4426950408889634f;
+
 // The elements' bits. Nothing here waits for them, so several fetches overlap until they are widened.
 __device__ __forceinline__ uint4 fetch_four(Floats array, int64_t first) {
   if (array.dtype == Dtype::kF32) return static_cast<const uint4*>(array.data)[first >> 2];
@@ -25,6 +27,21 @@ __device__ __forceinline__ float4 widen_four(uint4 bits, Dtype dtype) {
   return dtype == Dtype::kF32   ? bit_cast<float4>(bits)
          : dtype == Dtype::kF16 ? widen_pairs<f16>(bits.x, bits.y)
                                 : widen_pairs<bf16>(bits.x, bits.y);
+}
+
+__device__ __forceinline__ uint32_t fetch_one(Floats array, uint32_t index) {
+  return array.dtype == Dtype::kF32 ? static_cast<const uint32_t*>(array.data)[index]
+                                    : static_cast<const uint16_t*>(array.data)[index];
+}
+
+__device__ __forceinline__ float widen_one(uint32_t bits, Dtype dtype) {
+  const float half = to_float<f16>(bits, 0),
+              other = bit_cast<float>(bits << (dtype == Dtype::kBf16 ? 16 : 0));
+  return dtype == Dtype::kF16 ? half : other;
+}
+
+__device__ __forceinline__ float load_one(Floats array, uint32_t index) {
+  return widen_one(fetch_one(array, index), array.dtype);
 }
 
 // The two E4M3 in one half of a word, as float16. It is exact, and keeps NaN.

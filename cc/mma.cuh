@@ -31,10 +31,11 @@ __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32
 #define NAMES_2 NAMES_1 ",%4,%5,%6,%7"
 #define NAMES_4 NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_8 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_12 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_10 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_12 NAMES_10 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_16 NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define NAMES_24 NAMES_16 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-                          ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_20 NAMES_16 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_24 NAMES_20 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NAMES_32 NAMES_24 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
                           ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define SUMS_1 SUMS(0)
@@ -42,9 +43,11 @@ __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32
 #define SUMS_4 SUMS_2, SUMS(2), SUMS(3)
 #define FOUR(i) SUMS(i), SUMS(i + 1), SUMS(i + 2), SUMS(i + 3)
 #define SUMS_8 SUMS_4, FOUR(4)
+#define SUMS_10 SUMS_8, SUMS(8), SUMS(9)
 #define SUMS_12 SUMS_8, FOUR(8)
 #define SUMS_16 SUMS_12, FOUR(12)
-#define SUMS_24 SUMS_16, FOUR(16), FOUR(20)
+#define SUMS_20 SUMS_16, FOUR(16)
+#define SUMS_24 SUMS_20, FOUR(20)
 #define SUMS_32 SUMS_24, FOUR(24), FOUR(28)
 #define WGMMA(count, n, weights, rows, adds)                                                          \
   if constexpr (Count == count) {                                                                     \
@@ -61,8 +64,10 @@ __device__ __forceinline__ void wgmma(float4 (&d)[Count], const uint32_t (&a)[4]
   WGMMA(2, "16", "%8,%9,%10,%11", "%12", "%13")
   WGMMA(4, "32", "%16,%17,%18,%19", "%20", "%21")
   WGMMA(8, "64", "%32,%33,%34,%35", "%36", "%37")
+  WGMMA(10, "80", "%40,%41,%42,%43", "%44", "%45")
   WGMMA(12, "96", "%48,%49,%50,%51", "%52", "%53")
   WGMMA(16, "128", "%64,%65,%66,%67", "%68", "%69")
+  WGMMA(20, "160", "%80,%81,%82,%83", "%84", "%85")
   WGMMA(24, "192", "%96,%97,%98,%99", "%100", "%101")
   WGMMA(32, "256", "%128,%129,%130,%131", "%132", "%133")
   static_assert(Count < 0, "this width has no line above");

@@ -57,6 +57,7 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   result["normalizes"] = source_of(problem, plan) == Source::kNormalized;
   result["segments"] = plan.segments;
   result["width"] = plan.width;
+  result["sharers"] = plan.sharers;
   result["parts"] = plan.parts;
   result["teams"] = plan.teams;
   result["groups"] = plan.groups;

@@ -17,7 +17,7 @@ constexpr Gpu kHopper = {132, 232448, true, true};
 std::vector<int> widths_for(const Problem& problem, Kernel kernel) {
   std::vector<int> widths;
   for (int width : kWidths) {
-    if (!is_built(kernel, width, problem.grouped, problem.heavy)) continue;
+    if (!is_built(kernel, width, problem.tile_bytes, problem.grouped, problem.heavy)) continue;
     if (!widths.empty() && widths.back() < std::min(problem.columns / 4, 32)) widths.pop_back();
     widths.push_back(width);
     if (width >= problem.columns) break;
@@ -49,8 +49,10 @@ std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int se
         for (int groups :
              std::set{fewest, spread ? std::min(blocks, ceil_div(fewest, wave) * wave) : fewest}) {
           for (int stages : std::set{2, std::min(run, 3), std::min(run, 4), std::min(run, 6)}) {
-            if (ceil_div(blocks, groups) == teams)
-              plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages});
+            if (ceil_div(blocks, groups) != teams) continue;
+            plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages});
+            if (!problem.paired || problem.columns > width || width > kWidestSplit) continue;
+            plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages, 1, true});
           }
         }
       }
@@ -67,6 +69,9 @@ std::vector<Plan> wide_plans(const Problem& problem, const Gpu& gpu, int segment
       Plan plan = {Kernel::kWide, segments, 1, width, teams, ceil_div(problem.n, teams * kBlockN),
                    kMaxStages / 2};
       while (plan.stages > 2 && shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
+      plans.push_back(plan);
+      if (plan.groups < 2 || gpu.sms < 2) continue;
+      plan.sharers = 2, plan.groups = ceil_div(plan.groups, 2);
       plans.push_back(plan);
     }
   }

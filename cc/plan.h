@@ -49,26 +49,35 @@ struct Plan {
   Kernel kernel;
   int segments;  // of K. The only field on which the result's bits depend.
   int parts;     // segments that a CTA computes side by side
-  int width;     // columns per CTA
+  int width;     // columns of the MMA
   int teams;     // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
-  int groups;    // of teams, along N
+  int groups;    // clusters along N
   int stages;    // chunks in flight
+  int sharers =
+      1;  // CTAs of the wide kernel that have different outputs, and share one read of the activations
+  bool splits = false;  // whether the warpgroup kernel makes the terms of paired activations itself
 
-  // CTAs that hold the segments between them.
-  constexpr int cluster() const { return kernel == Kernel::kWarpgroup ? segments / parts : 1; }
+  constexpr int cluster() const { return kernel == Kernel::kWarpgroup ? segments / parts : sharers; }
 };
 
-constexpr int kWidths[] = {8, 16, 32, 64, 96, 128, 192, 256};
+constexpr int kWidths[] = {8, 16, 32, 64, 80, 96, 128, 160, 192, 256};
 
 // Each width costs build time in every format, and some formats need the registers.
-constexpr bool is_built(Kernel kernel, int width, bool grouped, bool heavy) {
+constexpr bool is_built(Kernel kernel, int width, int tile_bytes, bool grouped, bool heavy) {
   if (kernel == Kernel::kWarp) return width <= 16;
-  if (kernel == Kernel::kWarpgroup) return width <= (grouped ? 32 : heavy ? 64 : 128);
-  return width >= 64 && width <= (grouped ? 64 : heavy ? 128 : 256);
+  if (kernel == Kernel::kWarpgroup)
+    return width != 96 && (width != 80 || tile_bytes < 4096) && width <= (grouped ? 32 : heavy ? 64 : 128);
+  return width >= 64 && width != 80 && width <= (grouped ? 64 : heavy ? 128 : 256);
 }
 
 // What the register file allows the warpgroup kernel, beside the producers.
-constexpr int most_warpgroups(int width) { return width <= 64 ? 4 : 3; }
+constexpr int most_warpgroups(int width) { return width <= 80 ? 4 : 3; }
+
+// Whether the warpgroup kernel frees a chunk as soon as it can, at the price of a wait: where only memory
+// holds it up.
+constexpr bool is_eager(int tile_bytes, bool heavy, int width) {
+  return tile_bytes == 4096 && !heavy && width <= 64;
+}
 
 // Per warp of the warp kernel. Two tiles share one read of the activations.
 constexpr int warp_tiles(int tile_bytes) { return tile_bytes < 2048 ? 2 : 1; }
@@ -77,10 +86,17 @@ constexpr Dtype normalized_dtype(Dtype x) { return x == Dtype::kF16 ? x : Dtype:
 
 constexpr Source source_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel != Kernel::kWarpgroup || problem.columns > plan.width) return Source::kCopied;
-  if (problem.paired) return plan.width <= kWidestSplit ? Source::kSplit : Source::kCopied;
+  if (problem.paired) return plan.splits ? Source::kSplit : Source::kCopied;
   const bool small = plan.width == kWidestNorm && problem.k <= kLongestFusedNorm &&
                      problem.columns * problem.k <= kMostNormalized;
   return problem.norm && small ? Source::kNormalized : Source::kCopied;
+}
+
+// Columns per CTA. The copy engine is slow at rows that do not exist, so the CTAs share the columns evenly.
+constexpr int span_of(const Problem& problem, const Plan& plan) {
+  const int unit = plan.sharers > 1 ? 8 * plan.sharers : 1 + problem.paired;
+  const int share = ceil_div(problem.columns, ceil_div(problem.columns, plan.width));
+  return plan.kernel == Kernel::kWarp ? plan.width : ceil_div(share, unit) * unit;
 }
 
 // The longest segment, in chunks.

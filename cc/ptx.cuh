@@ -21,11 +21,35 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFF
 // Keeps a global address in registers, where the compiler would work it out again in every turn of a loop.
 template <class Pointer>
 __device__ __forceinline__ void keep(Pointer*& pointer) {
-  asm("" : "+l"(pointer));
+  asm volatile("" : "+l"(pointer));
   __builtin_assume(__isGlobal(pointer));
 }
 
+// Makes the compiler work a value out here, and not where it is used.
+template <class Word>
+__device__ __forceinline__ void hold(Word& word) {
+  asm volatile("" : "+r"(word));
+}
+
 // sm_80 and later.
+
+// Stores to global memory without a branch.
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, uint16_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}),
+               "l"(to), "h"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}),
+               "l"(to), "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, float2 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{wanted}),
+      "l"(to), "f"(value.x), "f"(value.y));
+}
 
 // Writes 16 bytes if `wanted`: the first `bytes` are read, and the rest are zeros.
 __device__ __forceinline__ void copy16(bool wanted, uint32_t to, const void* from, int bytes = 16) {
@@ -73,6 +97,16 @@ __device__ __forceinline__ void touch(const void* address) {
 
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -178,32 +212,38 @@ __device__ __forceinline__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-__device__ __forceinline__ int cluster_index() {
-  int index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-__device__ __forceinline__ int rank_in_cluster() {
-  int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 __device__ __forceinline__ void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Writes to the shared memory of the cluster's CTA `rank`, and counts the bytes on a barrier there.
-__device__ __forceinline__ void send(int rank, uint32_t to, float4 value, uint32_t barrier) {
+// A shared address, in the cluster's CTA `rank`.
+__device__ __forceinline__ uint32_t in_cta(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// These two take addresses from `in_cta`. The barrier counts the bytes.
+__device__ __forceinline__ void send(uint32_t to, float4 value, uint32_t barrier) {
   asm volatile(
-      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, "
-      "%0;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; "
-      "}" ::"r"(rank),
-      "r"(to), "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          to),
+      "r"(barrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// `copy_box` to the same place in both CTAs of a cluster, each of whose barriers counts it.
+__device__ __forceinline__ void copy_box_to_both(uint32_t to, const CUtensorMap* map, int x, int y,
+                                                 uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(barrier), "h"(uint16_t{3})
       : "memory");
 }
 

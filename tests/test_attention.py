@@ -108,8 +108,9 @@ def test_decode_and_prefill_give_the_same_bits(kind, window):
     context = Context((1100, 1100), **kind)
     whole = bits(context.run(context.last(1100), window=window))
     rng = np.random.default_rng(0)
-    for count, spare in ((1, 0), (1, 0), (1, 3000), (3, 0), (90, 7)):
-        context.table = np.pad(context.table, ((0, 0), (0, spare)), constant_values=2**30)
+    table = context.table
+    for count, spare in ((1, 0), (1, 0), (3, 0), (90, 7), (1, 9000), (3, 9000)):  # a wide table takes another kernel
+        context.table = np.pad(table, ((0, 0), (0, spare)), constant_values=2**30)
         positions = rng.integers(0, 1100, (2, count), dtype="i4")
         np.testing.assert_array_equal(bits(context.run(positions, window=window)), whole[[[0], [1]], positions])
 
@@ -123,10 +124,11 @@ def test_a_long_context():
 
 
 @pytest.mark.parametrize("dtype", [E4M3, "bfloat16", "float16"])
-@pytest.mark.parametrize("copies", [1, 10])
-def test_what_a_query_does_not_read_cannot_reach_it(dtype, copies, implementation):
+@pytest.mark.parametrize(("copies", "spare"), [(1, 0), (1, 5000), (10, 0)])
+def test_what_a_query_does_not_read_cannot_reach_it(dtype, copies, spare, implementation):
     """Neither what lies between two windows, nor what only its neighbours read."""
     context = Context((600,), dtype=dtype)
+    context.table = np.pad(context.table, ((0, 0), (0, spare)))
     positions = np.tile(np.array([[30, 50, 590, 599]], "i4"), copies)
     clean = context.run(positions, window=16, implementation=implementation)
     for array in (context.k, context.v):

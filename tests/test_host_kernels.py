@@ -78,9 +78,9 @@ def assert_fits(plan, gpu, n, k):
         assert n <= plan["groups"] * plan["teams"] * 32
         return
     assert gpu["wgmma"] and 2 <= plan["stages"] <= 8 and k <= plan["segments"] * 8192
-    assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"]
+    assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"] * plan["sharers"]
     if plan["kernel"] == "warpgroup":
-        assert plan["threads"] <= (640 if plan["width"] <= 64 else 480)
+        assert plan["threads"] <= (640 if plan["width"] <= 80 else 480)
         assert plan["segments"] % plan["parts"] == 0 and plan["segments"] <= 8 * plan["parts"]
 
 

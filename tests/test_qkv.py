@@ -37,7 +37,10 @@ class Layer:
             random_weight(format, self.k, n, seed)
             for seed, (format, n) in enumerate(zip(self.formats, self.widths, strict=True))
         ]
-        factors = [1, 0.5, 2]  # so that each has its own global scale
+        sizes = [np.sqrt(self.k * np.mean(values**2)) for _, values in pairs]
+        factors = [
+            np.float32(rms / size) for rms, size in zip((1, 3, 10), sizes, strict=True)
+        ]  # so the global scales differ
         parts = [
             dataclasses.replace(w, _scale=w._scale * factor) for (w, _), factor in zip(pairs, factors, strict=True)
         ]

@@ -1,7 +1,8 @@
 // Attention for few queries: a CTA per span, and a second kernel that merges the spans.
 //
-// The warps first share out the span's keys, and then the values' features. Neither splits a sum, so the
-// order is that of one warp taking step after step.
+// With few spans, latency counts, and `span_kernel` puts eight warps on each. They first share out its keys,
+// and then the values' features. Neither splits a sum, so the order is that of one warp taking step after
+// step. With many spans, that costs too many instructions, and `stream_kernel` does give each to one warp.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -19,6 +20,30 @@ struct SpanMemory {
   float factors[kWarpRows];
   float2 peaks[kSpanWarps][8];
 };
+
+// Writes a warp's slices, which are `stride` apart, for the rows that see the span. The first slice has the
+// rest too.
+template <class Layout, int Slices>
+__device__ __forceinline__ void write_partials(const Rows& rows, const Range (&seen)[2], int span,
+                                               const SliceSums<Layout> (&sums)[Slices], int first_slice,
+                                               int stride, float2 peak, float4 weight_sums) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    if (!seen[r].meets(span * Layout::kSpan, Layout::kSpan)) continue;
+    float* const to = rows.p.partials +
+                      (rows.index(lane / 4 + 8 * r) * rows.p.spans + span) * partial_floats(Layout::kHeadDim);
+#pragma unroll
+    for (int i = 0; i < 2 * Slices; ++i) {
+      *reinterpret_cast<float2*>(to + 16 * (first_slice + i / 2 * stride) + Layout::feature(i % 2)) =
+          sums[i / 2].pair(r, i % 2);
+    }
+    if (first_slice == 0 && lane % 4 == 0) {
+      *reinterpret_cast<float2*>(to + Layout::kHeadDim) =
+          r ? float2{peak.y, weight_sums.z} : float2{peak.x, weight_sums.x};
+    }
+  }
+}
 
 // Launched with a grid of (sequences * kv_heads, CTAs that take turns at the spans, tiles of rows).
 template <class Layout>
@@ -54,7 +79,8 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3) span_kernel(const __grid_c
     for (int i = 0; i < kWarpRows / kRowsAtOnce && first; ++i)
       queries[i].fetch(rows, own_row + i * kRowsAtOnce);
     if (!first) __syncthreads();
-    copier.copy(rows, start, wanted, keys, values);
+    copier.copy_keys(rows, start, wanted, keys);
+    copier.copy_values(rows, start, wanted, values);
 #pragma unroll
     for (int i = 0; i < kWarpRows / kRowsAtOnce && first; ++i) {
       const int row = own_row + i * kRowsAtOnce;
@@ -115,46 +141,110 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3) span_kernel(const __grid_c
       }
     }
 
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (!seen[r].meets(start, kSpan)) continue;
-      float* const to =
-          p.partials + (rows.index(lane / 4 + 8 * r) * p.spans + span) * partial_floats(Layout::kHeadDim);
-#pragma unroll
-      for (int i = 0; i < 2 * kOwnSlices; ++i) {
-        *reinterpret_cast<float2*>(to + 16 * (warp + i / 2 * kSpanWarps) + Layout::feature(i % 2)) =
-            sums[i / 2].pair(r, i % 2);
+    write_partials(rows, seen, span, sums, warp, kSpanWarps, running, weight_sums);
+  }
+}
+
+// It holds one step. The next keys arrive while it multiplies the values, and the next values while it does
+// the keys.
+template <class Layout>
+struct StreamMemory {
+  uint8_t keys[kStepTokens * Layout::kTokenBytes], values[kStepTokens * Layout::kTokenBytes];
+  uint8_t queries[Layout::kQueryBytes];
+  float factors[kWarpRows];
+};
+
+// Launched with the same grid.
+template <class Layout>
+__global__ void __launch_bounds__(32, 8) stream_kernel(const __grid_constant__ AttentionParams p) {
+  constexpr int kSpan = Layout::kSpan;
+  extern __shared__ __align__(128) uint8_t stream_memory[];
+  auto& memory = *reinterpret_cast<StreamMemory<Layout>*>(stream_memory);
+  const uint32_t keys = ptx::shared_address(memory.keys), values = ptx::shared_address(memory.values);
+  const uint32_t queries = ptx::shared_address(memory.queries);
+
+  const Rows rows(p, blockIdx.x, blockIdx.z * kWarpRows, kWarpRows);
+  TokenCopier<Layout, kStepTokens, 32> copier;
+  copier.look_up(rows, blockIdx.y * kSpan);
+  const float scale = logit_scale(p);
+  const Range seen[] = {visible(p, rows.position(threadIdx.x / 4)),
+                        visible(p, rows.position(threadIdx.x / 4 + 8))};
+  const Range wanted = hull(seen[0], seen[1]);
+  const bool alike = rows.query(0) == rows.query(rows.count - 1);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+
+  bool first = true;
+  float2 factors = {};
+#pragma unroll 1
+  for (int span = blockIdx.y; span < p.spans && span * kSpan <= wanted.last; span += gridDim.y) {
+    if (!wanted.meets(span * kSpan, kSpan)) continue;
+    int start = max(span * kSpan, wanted.first / kStepTokens * kStepTokens);
+    const int last = min(span * kSpan + kSpan - 1, wanted.last);
+    if (start != blockIdx.y * kSpan) copier.look_up(rows, start);
+    copier.copy_keys(rows, start, wanted, keys);
+    copier.copy_values(rows, start, wanted, values);
+    if (first) factors = write_queries<Layout>(rows, 0, scale, queries, memory.factors);
+    first = false;
+
+    SpanSums<Layout, Layout::kSlices> sums;
+#pragma unroll 1
+    for (; start <= last; start += kStepTokens) {
+      const int next = start + kStepTokens;
+      copier.look_up(rows, next);
+      if (alike) {
+        ptx::wait_copies<1>();
+      } else {
+        ptx::wait_copies<0>();
+        copier.quarantine(keys, values);
       }
-      if (warp == 0 && lane % 4 == 0) {
-        *reinterpret_cast<float2*>(to + Layout::kHeadDim) =
-            r ? float2{running.y, weight_sums.z} : float2{running.x, weight_sums.x};
-      }
+      __syncwarp();
+      float4 scores[kStepTokens / 8];
+      multiply_keys<Layout>(scores, p.q.dtype, queries, keys, 0);
+      __syncwarp();
+      next <= last ? copier.copy_keys(rows, next, wanted, keys) : ptx::commit_copies();
+
+      const float2 peak = to_logits(scores, factors, seen, start, alike && wanted.covers(start, kStepTokens));
+      sums.add(scores, peak, values, 0, [] { ptx::wait_copies<1>(), __syncwarp(); });
+      __syncwarp();
+      if (next <= last) copier.copy_values(rows, next, wanted, values);
     }
+    write_partials(rows, seen, span, sums.slices, 0, 1, sums.peak, sums.weight_sums);
   }
 }
 
 // A CTA per query and head, and a thread per feature. The lanes work out the decays of `Batch` spans at once.
-template <int Batch>
-__global__ void __launch_bounds__(256) merge_kernel(const __grid_constant__ AttentionParams p) {
+template <int HeadDim, int Batch>
+__global__ void __launch_bounds__(HeadDim) merge_kernel(const __grid_constant__ AttentionParams p) {
   ptx::let_next_kernel_start();
-  const int lane = threadIdx.x % 32, pitch = partial_floats(p.head_dim),
-            span = span_tokens(p.head_dim, bytes_of(p.k.dtype));
+  constexpr int kPitch = partial_floats(HeadDim);
+  const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
   const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
   const float v_scale = *p.v_scale;
   const Range seen = visible(p, position);
   const int end = seen.last < 0 ? 0 : seen.last / span + 1;
   ptx::wait_for_previous_kernel();
 
+  float2 next_own;
+  float next_values[Batch];
+  const auto fetch = [&](int first) {
+    const float* from = p.partials + (int64_t{blockIdx.x} * p.spans + first) * kPitch;
+    const int count = min(end - first, Batch);
+    next_own =
+        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoPeak, 0};
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) next_values[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
+  };
+  fetch(seen.first / span);
+
   float total = 0, sum = 0, peak = kNoPeak;
 #pragma unroll 1
   for (int first = seen.first / span; first < end; first += Batch) {
-    const float* from = p.partials + (int64_t{blockIdx.x} * p.spans + first) * pitch;
-    const int count = min(end - first, Batch);
-    const float2 own = lane < count ? *reinterpret_cast<const float2*>(from + lane * pitch + p.head_dim)
-                                    : float2{kNoPeak, 0};
+    const float2 own = next_own;
     float values[Batch];
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) values[i] = i < count ? from[i * pitch + threadIdx.x] : 0;
+    for (int i = 0; i < Batch; ++i) values[i] = next_values[i];
+    if (first + Batch < end) fetch(first + Batch);
 
     float after = fmaxf(peak, own.x);
 #pragma unroll
@@ -169,7 +259,7 @@ __global__ void __launch_bounds__(256) merge_kernel(const __grid_constant__ Atte
       total = merge(total, a, values[i], b), sum = merge(sum, a, __shfl_sync(0xFFFFFFFF, own.y, i), b);
     }
   }
-  store_one(p.out, int64_t{blockIdx.x} * p.head_dim + threadIdx.x,
+  store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
             to_output(total, output_factor(p, v_scale, position, sum)));
 }
 

@@ -15,9 +15,16 @@ void launch(Queue& queue, const AttentionParams& p) {
   const int tiles = ceil_div(rows, kWarpRows);
   const int turns =
       std::min<int64_t>(p.spans, std::max<int64_t>(8, 16 * queue.gpu.sms / (int64_t{units} * tiles)));
-  queue.launch(span_kernel<Layout>,
-               {dim3(units, turns, tiles), dim3(32 * kSpanWarps), sizeof(SpanMemory<Layout>)}, p);
-  queue.launch(p.spans <= 8 ? merge_kernel<8> : merge_kernel<32>, {dim3(units * rows), dim3(p.head_dim)}, p);
+  const dim3 grid(units, turns, tiles);
+  if (int64_t{units} * turns * tiles <=
+      (getenv("DEV_STREAM") ? atoi(getenv("DEV_STREAM")) : 4 * queue.gpu.sms)) {
+    queue.launch(span_kernel<Layout>, {grid, dim3(32 * kSpanWarps), sizeof(SpanMemory<Layout>)}, p);
+  } else {
+    queue.launch(stream_kernel<Layout>, {grid, dim3(32), sizeof(StreamMemory<Layout>)}, p);
+  }
+  constexpr int kHeadDim = Layout::kHeadDim;
+  queue.launch(p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
+               {dim3(units * rows), dim3(kHeadDim)}, p);
 }
 
 template <int HeadDim>

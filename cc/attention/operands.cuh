@@ -95,47 +95,30 @@ __device__ __forceinline__ Range overlap(Range a, Range b) {
           __reduce_min_sync(0xFFFFFFFF, min(a.last, b.last))};
 }
 
-// `Threads` threads copy `Tokens` tokens' keys and values. Each takes one piece of some tokens of one page.
+// `Threads` threads copy `Tokens` tokens' keys and values. Each takes one piece of some adjacent tokens.
 template <class Layout, int Tokens, int Threads>
 struct TokenCopier {
   static constexpr int kCount = Tokens * Layout::kPieces / Threads;
-  static_assert(16 % kCount == 0, "the smallest page has 16 tokens");
+  static constexpr int kRun = std::min(kCount, 16),
+                       kRuns = kCount / kRun;  // a run is within the smallest page
   const uint32_t token = threadIdx.x / Layout::kPieces * kCount, piece = threadIdx.x % Layout::kPieces;
-  int page;
+  int pages[kRuns];
 
   __device__ __forceinline__ void look_up(const Rows& rows, int start) {
     const AttentionParams& p = rows.p;
-    page = p.table[int64_t{rows.sequence} * p.table_width +
-                   min(int(start + token) >> p.page_shift, p.table_width - 1)];
+    const int32_t* table = p.table + int64_t{rows.sequence} * p.table_width;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      pages[run] = table[min(int(start + token + run * kRun) >> p.page_shift, p.table_width - 1)];
   }
 
-  // The keys are one group of copies and the values the next. Tokens that no row reads become zeros, and the
-  // keys of a page that does not exist become NaN.
-  __device__ __forceinline__ void copy(const Rows& rows, int start, Range wanted, uint32_t keys,
-                                       uint32_t values) const {
-    const AttentionParams& p = rows.p;
-    const bool exists = uint32_t(page) < uint32_t(p.pages);
-    const int first = start + token;
-    const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
-    const uint32_t slot = exists ? page << p.page_shift | (first & ((1 << p.page_shift) - 1)) : 0;
-    const uint64_t offset = uint64_t{slot} * pitch + (rows.kv_head * Layout::kTokenBytes + 16 * piece);
-    const auto copy_all = [&](Floats cache, uint32_t to, bool all) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const uint8_t* from = static_cast<const uint8_t*>(cache.data) + offset + uint64_t{pitch} * i;
-        ptx::copy16(true, to + place(i), from, all || (exists && wanted.has(first + i)) ? 16 : 0);
-      }
-    };
-    if (__all_sync(0xFFFFFFFF, exists && wanted.covers(first, kCount))) {
-      copy_all(p.k, keys, true), ptx::commit_copies();
-      copy_all(p.v, values, true), ptx::commit_copies();
-      return;
-    }
-    if (exists) copy_all(p.k, keys, false);
-#pragma unroll 1
-    for (int i = 0; i < kCount && !exists; ++i) at(keys + place(i)) = {kNan, kNan, kNan, kNan};
-    ptx::commit_copies();
-    copy_all(p.v, values, false), ptx::commit_copies();
+  // Each is a group of copies. Tokens that no row reads become zeros, and keys of a page that does not exist
+  // NaN.
+  __device__ __forceinline__ void copy_keys(const Rows& rows, int start, Range wanted, uint32_t to) const {
+    copy(rows, rows.p.k, start, wanted, to, kNan);
+  }
+  __device__ __forceinline__ void copy_values(const Rows& rows, int start, Range wanted, uint32_t to) const {
+    copy(rows, rows.p.v, start, wanted, to, 0);
   }
 
   // For tokens that only some rows see, once they have arrived. A weight of zero does not hide a NaN among
@@ -154,6 +137,33 @@ struct TokenCopier {
 
  private:
   static constexpr uint32_t kNan = 0xFFFFFFFF;  // in every type
+  __device__ __forceinline__ void copy(const Rows& rows, Floats cache, int start, Range wanted, uint32_t to,
+                                       uint32_t missing) const {
+    const AttentionParams& p = rows.p;
+    const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const bool exists = uint32_t(pages[run]) < uint32_t(p.pages);
+      const int first = start + token + run * kRun;
+      const uint32_t slot = exists ? pages[run] << p.page_shift | (first & ((1 << p.page_shift) - 1)) : 0;
+      const uint8_t* from = static_cast<const uint8_t*>(cache.data) + uint64_t{slot} * pitch +
+                            (rows.kv_head * Layout::kTokenBytes + 16 * piece);
+      if (exists && wanted.covers(first, kRun)) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+          ptx::copy16(true, to + place(run * kRun + i), from + uint64_t{pitch} * i);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kRun; ++i, from += pitch) {
+        const uint32_t address = to + place(run * kRun + i);
+        ptx::copy16(exists, address, from, wanted.has(first + i) ? 16 : 0);
+        if (!exists) at(address) = {missing, missing, missing, missing};
+      }
+    }
+    ptx::commit_copies();
+  }
+
   __device__ uint32_t place(int i) const { return Layout::offset(token + i, piece); }
   static __device__ uint4& at(uint32_t address) {
     return *reinterpret_cast<uint4*>(ptx::shared_pointer(address));
@@ -211,8 +221,30 @@ struct QueryRow {
   }
 };
 
+// A warp writes 16 rows from `first`, and their factors. It returns those of the lane's two rows.
+template <class Layout>
+__device__ __forceinline__ float2 write_queries(const Rows& rows, int first, float scale, uint32_t fragments,
+                                                float* factors) {
+  constexpr int kLanes = QueryRow<Layout>::kLanes, kAtOnce = 32 / kLanes, kInFlight = 4;
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int row = 0; row < min(kWarpRows, rows.count - first);
+       row += kInFlight * kAtOnce) {  // stale bytes in a row reach no other
+    QueryRow<Layout> inputs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) inputs[i].fetch(rows, first + row + i * kAtOnce + lane / kLanes);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int own = row + i * kAtOnce + lane / kLanes;
+      const float factor = inputs[i].write(rows.p.q.dtype, scale, own, fragments);
+      if (lane % kLanes == 0) factors[own] = factor;
+    }
+  }
+  __syncwarp();
+  return {factors[lane / 4], factors[lane / 4 + 8]};
+}
+
 __device__ __forceinline__ float logit_scale(const AttentionParams& p) {
-  constexpr float kLog2E = 1.4426950408889634f;
   return __fmul_rn(__fmul_rn(kLog2E * p.softmax_scale, *p.k_scale), p.q_scale ? *p.q_scale : 1);
 }
 

@@ -25,10 +25,8 @@ struct WalkMemory {
 // the most to do, and go first.
 template <class Layout>
 __global__ void __launch_bounds__(32 * kWalkWarps, 2) walk_kernel(const __grid_constant__ AttentionParams p) {
-  using Type = typename Layout::Type;
   using Memory = WalkMemory<Layout>;
-  constexpr int kSlices = std::min(Layout::kSlices, kWalkSlices), kTiles = kStepTokens / 8,
-                kLanes = QueryRow<Layout>::kLanes;
+  constexpr int kSlices = std::min(Layout::kSlices, kWalkSlices), kTiles = kStepTokens / 8;
   extern __shared__ __align__(128) uint8_t walk_memory[];
   Memory& memory = *reinterpret_cast<Memory*>(walk_memory);
   const int lane = threadIdx.x % 32, warp = ptx::uniform(threadIdx.x / 32);
@@ -48,37 +46,23 @@ __global__ void __launch_bounds__(32 * kWalkWarps, 2) walk_kernel(const __grid_c
   const auto copy = [&](int start) {
     if (start > wanted.last) return;
     const int stage = uint32_t(start) / kStepTokens % Memory::kStages;
-    copier.copy(rows, start, wanted, ptx::shared_address(memory.keys[stage]),
-                ptx::shared_address(memory.values[stage]));
+    copier.copy_keys(rows, start, wanted, ptx::shared_address(memory.keys[stage]));
+    copier.copy_values(rows, start, wanted, ptx::shared_address(memory.values[stage]));
     copier.look_up(rows, start + kStepTokens);
   };
   const int begin = wanted.last < 0 ? 0 : wanted.first / kStepTokens * kStepTokens;
   copier.look_up(rows, begin);
   copy(begin);
 
-  {
-    QueryRow<Layout> inputs[kWarpRows * kLanes / 32];
-#pragma unroll
-    for (int i = 0; i < kWarpRows * kLanes / 32; ++i)
-      inputs[i].fetch(rows, kWarpRows * warp + (32 * i + lane) / kLanes);
-#pragma unroll
-    for (int i = 0; i < kWarpRows * kLanes / 32; ++i) {
-      const int row = kWarpRows * warp + (32 * i + lane) / kLanes;
-      const float factor = inputs[i].write(p.q.dtype, scale, row, queries);
-      if (lane % kLanes == 0) memory.factors[row] = factor;
-    }
-  }
-  __syncwarp();
-  const float2 factors = {memory.factors[own_row], memory.factors[own_row + 8]};
+  const float2 factors =
+      write_queries<Layout>(rows, kWarpRows * warp, scale, queries, memory.factors + kWarpRows * warp);
 
   SliceSums<Layout> totals[kSlices];
   float4 weight_totals = {};
   float2 total_peak = {kNoPeak, kNoPeak};
 #pragma unroll 1
   for (int start = begin; start <= wanted.last;) {
-    SliceSums<Layout> sums[kSlices];
-    float4 weight_sums = {};
-    float2 peak = {kNoPeak, kNoPeak};
+    SpanSums<Layout, kSlices> span;
 #pragma unroll 1
     do {
       const int stage = uint32_t(start) / kStepTokens % Memory::kStages;
@@ -92,35 +76,20 @@ __global__ void __launch_bounds__(32 * kWalkWarps, 2) walk_kernel(const __grid_c
 
       float4 scores[kTiles];
       multiply_keys<Layout>(scores, p.q.dtype, queries, keys, 0);
-      const float2 raised = larger(peak, to_logits(scores, factors, seen, start, all_seen));
-      const float4 shrink = decay(peak, raised);
-      peak = raised;
-      uint32_t weights[kStepTokens / 16][4];
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const uint2 half = to_weights<Type>(scores[tile], peak);
-        weights[tile / 2][tile % 2 * 2] = half.x, weights[tile / 2][tile % 2 * 2 + 1] = half.y;
-      }
-      weight_sums = times(weight_sums, shrink);
-      add_weights<Type>(weight_sums, weights);
-#pragma unroll
-      for (int i = 0; i < kSlices; ++i) {
-        for (float4& tile : sums[i].tiles) tile = times(tile, shrink);
-        sums[i].add(weights, values, 0, first_slice + i);
-      }
+      span.add(scores, to_logits(scores, factors, seen, start, all_seen), values, first_slice, [] {});
 
       if constexpr (Memory::kStages == 1) __syncthreads(), copy(start + kStepTokens);
       start += kStepTokens;
     } while (start % Layout::kSpan && start <= wanted.last);
 
-    const float2 raised = larger(total_peak, peak);
-    const float4 total_decay = decay(total_peak, raised), span_decay = decay(peak, raised);
+    const float2 raised = larger(total_peak, span.peak);
+    const float4 total_decay = decay(total_peak, raised), span_decay = decay(span.peak, raised);
     total_peak = raised;
-    weight_totals = merge(weight_totals, total_decay, weight_sums, span_decay);
+    weight_totals = merge(weight_totals, total_decay, span.weight_sums, span_decay);
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
       float4& total = totals[i / 2].tiles[i % 2];
-      total = merge(total, total_decay, sums[i / 2].tiles[i % 2], span_decay);
+      total = merge(total, total_decay, span.slices[i / 2].tiles[i % 2], span_decay);
     }
   }
 

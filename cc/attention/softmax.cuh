@@ -61,6 +61,37 @@ __device__ __forceinline__ void add_weights(float4& sums, const uint32_t (&weigh
   for (const auto& a : weights) ptx::mma<Type>(sums, a, power_of_two<Type>(0), power_of_two<Type>(0));
 }
 
+// A warp's sums over a span, for `Slices` slices of the features.
+template <class Layout, int Slices>
+struct SpanSums {
+  SliceSums<Layout> slices[Slices];
+  float4 weight_sums = {};
+  float2 peak = {kNoPeak, kNoPeak};
+
+  // Adds a step, whose rows have the maxima `step_peak`. It calls `await_values` as late as it can.
+  template <class Wait>
+  __device__ __forceinline__ void add(const float4 (&logits)[kStepTokens / 8], float2 step_peak,
+                                      uint32_t values, int first_slice, Wait await_values) {
+    const float2 raised = larger(peak, step_peak);
+    const float4 shrink = decay(peak, raised);
+    peak = raised;
+    uint32_t weights[kStepTokens / 16][4];
+#pragma unroll
+    for (int tile = 0; tile < kStepTokens / 8; ++tile) {
+      const uint2 half = to_weights<typename Layout::Type>(logits[tile], peak);
+      weights[tile / 2][tile % 2 * 2] = half.x, weights[tile / 2][tile % 2 * 2 + 1] = half.y;
+    }
+    weight_sums = times(weight_sums, shrink);
+    add_weights<typename Layout::Type>(weight_sums, weights);
+    await_values();
+#pragma unroll
+    for (int i = 0; i < Slices; ++i) {
+      for (float4& tile : slices[i].tiles) tile = times(tile, shrink);
+      slices[i].add(weights, values, 0, first_slice + i);
+    }
+  }
+};
+
 // The spans so far and the next, each with the `decay` to their common maximum.
 __device__ __forceinline__ float merge(float total, float total_decay, float span, float span_decay) {
   return fmaf(span, span_decay, __fmul_rn(total, total_decay));

@@ -6,6 +6,7 @@
 
 #include "arrays.cuh"
 #include "plan.h"
+#include "ptx.cuh"
 
 namespace jax_nvfp4 {
 
@@ -14,22 +15,26 @@ __device__ __forceinline__ void add_scaled(float4& sums, float4 group, float2 fa
   sums = times_plus(group, {factors.x, factors.x, factors.y, factors.y}, sums);
 }
 
-// Adds the segments' sums left to right. Every kernel must, or a row's bits would depend on the kernel.
-template <class Address>
-__device__ __forceinline__ float4 add_segments(int segments, Address address) {
+constexpr float kNothing = -0.0f;  // which changes no number that it is added to
+
+// Adds the segments' sums, `stride` apart in shared memory, left to right. Every kernel must, or a row's bits
+// would depend on the kernel.
+__device__ __forceinline__ float4 add_segments(uint32_t address, int stride, int segments) {
   constexpr int kInFlight = 4;
-  float4 total = {-0.0f, -0.0f, -0.0f, -0.0f};  // which changes no number that is added to it
+  float4 total = {kNothing, kNothing, kNothing, kNothing};
 #pragma unroll 1
-  for (int first = 0; first < segments; first += kInFlight) {
+  do {
     float4 sums[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      sums[i] = *reinterpret_cast<const float4*>(address(min(first + i, segments - 1)));
-#pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i < segments) total = add(total, sums[i]);
+      sums[i] = {kNothing, kNothing, kNothing, kNothing};
+      if (i == 0 || i < segments)
+        sums[i] = *reinterpret_cast<const float4*>(ptx::shared_pointer(address + i * stride));
     }
-  }
+#pragma unroll
+    for (const float4& one : sums) total = add(total, one);
+    address += kInFlight * stride, segments -= kInFlight;
+  } while (segments > 0);
   return total;
 }
 
@@ -49,120 +54,119 @@ __device__ __forceinline__ void for_groups(const float4 (&sums)[Count], int want
   }
 }
 
-// A lane's two outputs, `n` and `n + 1`.
-struct Outputs {
-  float scale[2];
-  uint32_t bias[2];
+// The columns of a CTA.
+struct Columns {
+  int first, end;
 
-  // Call before the main loop, since a miss after it would add a trip to memory. Nothing here waits for it.
-  __device__ __forceinline__ void fetch(const Params& p, int n) {
+  __device__ Columns(const Params& p, int block)
+      : first(block * p.span), end(min(first + p.span, p.columns)) {}
+};
+
+// What a lane's two outputs, `n` and `n + 1`, are multiplied by and added to.
+struct Outputs {
+  float scale[2], bias[2] = {};
+
+  __device__ __forceinline__ Outputs(const Params& p, int n) {
     const uint32_t at[] = {min(uint32_t(n), p.n - 1u), min(n + 1u, p.n - 1u)};
     const uint32_t per_output = p.w.scale_per_output;
     scale[0] = p.w.scale[at[0] * per_output], scale[1] = p.w.scale[at[1] * per_output];
-    bias[0] = bias[1] = 0;
-    if (!p.bias) return;
+    if (p.bias) bias[0] = load_one(p.bias, at[0]), bias[1] = load_one(p.bias, at[1]);
+  }
+};
+
+// Where a lane's share of `Count` adjacent fragments goes. A small call ends in one warp's chain of dependent
+// instructions, so all that does not need the sums is in the constructor, which can run before they exist.
+template <int Count>
+class Destination {
+ public:
+  __device__ __forceinline__ Destination(const Params& p, int n, int column, int end) : both_(n + 1 < p.n) {
+    const int pitch = p.n >> p.swiglu, shift = p.out.dtype == Dtype::kF32 ? 2 : 1;
+    const int64_t offset = (int64_t{column >> p.paired} * pitch + (n >> p.swiglu)) << shift;
+    first_ = static_cast<uint8_t*>(p.out.data) + offset;
+    pitch_ = uint32_t(pitch) << shift;
+    rows_ = n < p.n ? end - column : 0;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      bias[i] = p.bias.dtype == Dtype::kF32 ? static_cast<const uint32_t*>(p.bias.data)[at[i]]
-                                            : static_cast<const uint16_t*>(p.bias.data)[at[i]];
-    }
+    for (float2& one : addend_) one = {kNothing, kNothing};
+    if (p.residual) fetch_residual(p, static_cast<const uint8_t*>(p.residual) + offset);
+    ptx::keep(first_), ptx::hold(pitch_), ptx::hold(rows_);
   }
 
-  // Call after it: makes `bias` the bits of a float32.
-  __device__ __forceinline__ void widen(const Params& p) {
-#pragma unroll
-    for (uint32_t& bits : bias) bits = bit_cast<uint32_t>(widen_four({bits}, p.bias.dtype).x);
-  }
-
-  // Stores adjacent fragments.
-  template <int Count>
-  __device__ __forceinline__ void store(const Params& p, int n, int column, const float4 (&sums)[Count],
+  __device__ __forceinline__ void store(const Params& p, const Outputs& outputs, const float4 (&sums)[Count],
                                         float lift) const {
-    const int pitch = p.n >> p.swiglu;
-    Row rows[2 * Count];
+    float2 values[2 * Count];
 #pragma unroll
     for (int i = 0; i < 2 * Count; ++i) {
       const float4 s = sums[i / 2];
       const float2 sum = i % 2      ? float2{s.y, s.w}
                          : p.paired ? float2{__fadd_rn(s.x, s.y), __fadd_rn(s.z, s.w)}
                                     : float2{s.x, s.z};
-      const int own = column + i / 2 * 8 + i % 2;
-      rows[i] = {fmaf(__fmul_rn(sum.x, lift), scale[0], bit_cast<float>(bias[0])),
-                 fmaf(__fmul_rn(sum.y, lift), scale[1], bit_cast<float>(bias[1])),
-                 int64_t{own >> p.paired} * pitch + (n >> p.swiglu),
-                 n < p.n && own < p.columns && !(i % 2 && p.paired)};
+      values[i] = {__fadd_rn(fmaf(__fmul_rn(sum.x, lift), outputs.scale[0], outputs.bias[0]), addend_[i].x),
+                   __fadd_rn(fmaf(__fmul_rn(sum.y, lift), outputs.scale[1], outputs.bias[1]), addend_[i].y)};
     }
-    // With an odd N, every other row is misaligned.
-    p.swiglu || p.n % 2 ? store_singly(p, n, rows) : store_pairs(p, rows);
-  }
-
- private:
-  struct Row {
-    float first, second;
-    int64_t at;
-    bool exists;
-  };
-
-  template <int Count>
-  static __device__ __forceinline__ void store_pairs(const Params& p, Row (&rows)[Count]) {
     const bool wide = p.out.dtype == Dtype::kF32;
-    if (p.residual) {
-      uint2 bits[Count] = {};
+    if (!p.singly) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        if (rows[i].exists && wide) bits[i] = static_cast<const uint2*>(p.residual)[rows[i].at >> 1];
-        if (rows[i].exists && !wide) bits[i].x = static_cast<const uint32_t*>(p.residual)[rows[i].at >> 1];
-      }
-#pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        const float4 old = widen_four({bits[i].x, bits[i].y}, p.out.dtype);
-        rows[i].first = __fadd_rn(rows[i].first, old.x), rows[i].second = __fadd_rn(rows[i].second, old.y);
-      }
-    }
-#pragma unroll
-    for (const Row& row : rows) {
-      const uint32_t pair = round_pair(row.first, row.second, p.out.dtype);
-      if (row.exists && !wide) static_cast<uint32_t*>(p.out.data)[row.at >> 1] = pair;
-      if (row.exists && wide) static_cast<float2*>(p.out.data)[row.at >> 1] = {row.first, row.second};
-    }
-  }
-
-  template <int Count>
-  static __device__ __forceinline__ void store_singly(const Params& p, int n, const Row (&rows)[Count]) {
-    if (p.swiglu) {
-#pragma unroll
-      for (const Row& row : rows) {
-        const float value = __fmul_rn(__fdividef(row.first, __fadd_rn(1, __expf(-row.first))), row.second);
-        if (row.exists) store_one(p.out, row.at, value);
+      for (int i = 0; i < 2 * Count; ++i) {
+        ptx::store_if(exists(p, i) && !wide, first_ + offset(p, i),
+                      round_pair(values[i].x, values[i].y, p.out.dtype));
+        ptx::store_if(exists(p, i) && wide, first_ + offset(p, i), values[i]);
       }
       return;
     }
-#pragma unroll 1
-    for (int i = 0; i < 2 && n + i < p.n; ++i) {
 #pragma unroll
-      for (const Row& row : rows) {
-        float value = i ? row.second : row.first;
-        if (!row.exists) continue;
-        if (p.residual) {
-          const uint32_t bits = p.out.dtype == Dtype::kF32
-                                    ? static_cast<const uint32_t*>(p.residual)[row.at + i]
-                                    : static_cast<const uint16_t*>(p.residual)[row.at + i];
-          value = __fadd_rn(value, widen_four({bits}, p.out.dtype).x);
-        }
-        store_one(p.out, row.at + i, value);
+    for (int i = 0; i < 2 * Count && p.swiglu; ++i) {
+      const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(-kLog2E, values[i].x))));
+      values[i].x = __fmul_rn(__fmul_rn(values[i].x, sigmoid), values[i].y);
+    }
+#pragma unroll 1
+    for (int which = 0; which < 1 + (both_ && !p.swiglu); ++which) {
+#pragma unroll
+      for (int i = 0; i < 2 * Count; ++i) {
+        const float value = which ? values[i].y : values[i].x;
+        ptx::store_if(exists(p, i) && !wide, first_ + offset(p, i) + 2 * which,
+                      uint16_t(round_pair(value, 0, p.out.dtype)));
+        ptx::store_if(exists(p, i) && wide, first_ + offset(p, i) + 4 * which, bit_cast<uint32_t>(value));
       }
     }
   }
+
+ private:
+  // Of the lane's `i`th column.
+  __device__ bool exists(const Params& p, int i) const {
+    return i / 2 * 8 + i % 2 < rows_ && !(i % 2 && p.paired);
+  }
+  __device__ uint64_t offset(const Params& p, int i) const {
+    return uint64_t{pitch_} * uint32_t((i / 2 * 8 >> p.paired) + i % 2);
+  }
+
+  __device__ __forceinline__ void fetch_residual(const Params& p, const uint8_t* from) {
+    uint2 bits[2 * Count] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i) {
+      const Floats row = {const_cast<uint8_t*>(from + offset(p, i)), p.out.dtype};
+      if (exists(p, i)) bits[i] = {fetch_one(row, 0), fetch_one(row, both_)};
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i)
+      addend_[i] = {widen_one(bits[i].x, p.out.dtype), widen_one(bits[i].y, p.out.dtype)};
+  }
+
+  uint8_t* first_;
+  uint32_t pitch_;  // in bytes
+  int rows_;        // columns from the lane's first to the CTA's end
+  bool both_;
+  float2 addend_[2 * Count];
 };
 
-// Stores a warp's fragments, of which the first begins at `first_column`.
+// Stores all of a warp's fragments.
 template <int Count>
-__device__ __forceinline__ void store_all(const Params& p, const Outputs& outputs, int n, int first_column,
+__device__ __forceinline__ void store_all(const Params& p, const Outputs& outputs, int n, Columns columns,
                                           const float4 (&sums)[Count], float lift) {
-  for_groups<(Count < 4 ? Count : 4)>(
-      sums, ceil_div(p.columns - first_column, 8), [&](const auto& group, int first) {
-        outputs.store(p, n, first_column + 8 * first + threadIdx.x % 4 * 2, group, lift);
-      });
+  constexpr int kGroup = Count % 4 == 0 ? 4 : Count % 2 == 0 ? 2 : 1;
+  for_groups<kGroup>(sums, ceil_div(columns.end - columns.first, 8), [&](const auto& group, int first) {
+    Destination<kGroup>(p, n, columns.first + 8 * first + threadIdx.x % 4 * 2, columns.end)
+        .store(p, outputs, group, lift);
+  });
 }
 
 }  // namespace jax_nvfp4

@@ -31,8 +31,7 @@ class HeadSlice {
   // What differs from row to row.
   struct Row {
     uint4 cos, sin;
-    int64_t slot;
-    int index;  // negative where there is no such row
+    int64_t slot;  // or the row itself, for Q; negative where there is none
   };
 
   // Slices are numbered through all heads. One past the last head stores nothing.
@@ -44,8 +43,14 @@ class HeadSlice {
         output_((exists_ ? 8 * slice & -heads.head_dim : 0) + feature_),
         kind_(heads.kind_of(output_)) {
     const Floats gain = heads.gain[kind_];
-    if (gain) gain_[0] = fetch_four(gain, feature_), gain_[1] = fetch_four(gain, feature_ + half_);
-    if (heads.divisor[kind_]) divisor_ = *heads.divisor[kind_];
+    uint4 bits[2] = {};
+    if (gain) bits[0] = fetch_four(gain, feature_), bits[1] = fetch_four(gain, feature_ + half_);
+    const float divisor = heads.divisor[kind_] ? *heads.divisor[kind_] : 1;
+    out_ = heads.out[kind_].from(output_in_kind(0));
+    pitch_ = (heads.first[kind_ + 1] - heads.first[kind_]) * bytes_of(out_.dtype);
+    normalizes_ = bool(gain), turns_ = heads.cos && kind_ < 2;
+    gain_[0] = widen_four(bits[0], gain.dtype), gain_[1] = widen_four(bits[1], gain.dtype);
+    inverse_ = __frcp_rn(divisor);
   }
 
   __device__ int kind() const { return kind_; }
@@ -53,12 +58,10 @@ class HeadSlice {
   __device__ int output_in_kind(int half) const { return output(half) - heads_.first[kind_]; }
 
   __device__ __forceinline__ Row fetch(int row, bool exists) const {
-    Row result = {{}, {}, row, exists && exists_ ? row : -1};
-    if (result.index < 0) return result;
-    if (heads_.cos && kind_ < 2) {
-      result.cos = fetch_four(heads_.cos, int64_t{row} * half_ + feature_);
-      result.sin = fetch_four(heads_.sin, int64_t{row} * half_ + feature_);
-    }
+    Row result = {{}, {}, exists && exists_ ? row : -1};
+    if (result.slot < 0) return result;
+    const uint32_t at = row * half_ + feature_;
+    if (turns_) result.cos = fetch_four(heads_.cos, at), result.sin = fetch_four(heads_.sin, at);
     if (kind_ > 0) {
       result.slot = heads_.slot_bytes == 8 ? static_cast<const int64_t*>(heads_.slots)[row]
                                            : static_cast<const int32_t*>(heads_.slots)[row];
@@ -66,24 +69,41 @@ class HeadSlice {
     return result;
   }
 
-  // Whole warps call this.
-  __device__ __forceinline__ void finish(const Row& row, float4 low, float4 high) const {
-    const float squares = sum_over_lanes(add_squares(add_squares(0, low), high), half_ / 4);
-    if (const Floats gain = heads_.gain[kind_]) {
-      const float factor = rsqrtf(fmaf(squares, __frcp_rn(heads_.head_dim), heads_.eps));
-      low = times(times(low, factor), widen_four(gain_[0], gain.dtype));
-      high = times(times(high, factor), widen_four(gain_[1], gain.dtype));
+  // Whole warps call this. Rows go together, so that their chains of dependent instructions overlap.
+  template <int Count>
+  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2]) const {
+    float squares[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      squares[i] = __fadd_rn(add_squares(0, values[i][0]), add_squares(0, values[i][1]));
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < Count && (distance < 8 || 4 * distance < half_); ++i) {
+        squares[i] = __fadd_rn(squares[i], __shfl_xor_sync(0xFFFFFFFF, squares[i], distance));
+      }
     }
-    if (heads_.cos && kind_ < 2) {
-      const float4 cos = widen_four(row.cos, heads_.cos.dtype), sin = widen_four(row.sin, heads_.sin.dtype);
-      const float4 turned = times_plus(low, cos, times(times(high, sin), -1));
-      high = times_plus(high, cos, times(low, sin)), low = turned;
+#pragma unroll
+    for (int i = 0; i < Count && normalizes_; ++i) {
+      const float factor = ptx::inverse_root(fmaf(squares[i], heads_.mean, heads_.eps));
+      values[i][0] = times(times(values[i][0], factor), gain_[0]),
+      values[i][1] = times(times(values[i][1], factor), gain_[1]);
     }
-    if (row.index < 0 || (kind_ > 0 && uint64_t(row.slot) >= uint64_t(heads_.capacity))) return;
-    const int64_t at = row.slot * (heads_.first[kind_ + 1] - heads_.first[kind_]) + output_in_kind(0);
-    const float inverse = __frcp_rn(divisor_);
-    store_four(heads_.out[kind_], at, times(low, inverse));
-    store_four(heads_.out[kind_], at + half_, times(high, inverse));
+#pragma unroll
+    for (int i = 0; i < Count && turns_; ++i) {
+      const float4 cos = widen_four(rows[i].cos, heads_.cos.dtype),
+                   sin = widen_four(rows[i].sin, heads_.sin.dtype);
+      const float4 low = values[i][0], high = values[i][1];
+      values[i][0] = times_plus(low, cos, times(high, {-sin.x, -sin.y, -sin.z, -sin.w}));
+      values[i][1] = times_plus(high, cos, times(low, sin));
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (uint64_t(rows[i].slot) >= uint64_t(kind_ ? heads_.capacity : INT32_MAX)) continue;
+      const Floats to = {static_cast<uint8_t*>(out_.data) + uint64_t{uint32_t(rows[i].slot)} * pitch_,
+                         out_.dtype};
+      store_four(to, 0, times(values[i][0], inverse_)), store_four(to, half_, times(values[i][1], inverse_));
+    }
   }
 
  private:
@@ -91,8 +111,11 @@ class HeadSlice {
   const int half_, feature_;
   const bool exists_;
   const int output_, kind_;
-  uint4 gain_[2] = {};
-  float divisor_ = 1;
+  Floats out_;
+  uint32_t pitch_;  // in bytes
+  bool normalizes_, turns_;
+  float4 gain_[2];
+  float inverse_;
 };
 
 // A slice that takes a matmul's sums from shared memory. There, a pair of columns is a line of `line_bytes`,
@@ -109,19 +132,18 @@ class StagedSlice : public HeadSlice {
       } else {
         scale_[half] = {*w.scale, *w.scale, *w.scale, *w.scale};
       }
-      if (p.bias) bias_[half] = fetch_four(p.bias, output(half));
+      if (p.bias) bias_[half] = widen_four(fetch_four(p.bias, output(half)), p.bias.dtype);
     }
   }
 
-  __device__ __forceinline__ Row fetch_column(int column, bool wanted = true) const {
-    return fetch(column >> p_.paired, wanted && column < p_.columns && !(p_.paired && column % 2));
+  __device__ __forceinline__ Row fetch_column(int column, int end) const {
+    return fetch(column >> p_.paired, column < end && !(p_.paired && column % 2));
   }
 
   // `line(segment)` is the shared address of the column's line, which starts at the output `first_output`.
   template <class Line>
-  __device__ __forceinline__ void finish_column(const Row& row, int column, int first_output, int segments,
-                                                float lift, Line line) const {
-    float4 halves[2];
+  __device__ __forceinline__ void project(float4 (&halves)[2], int column, int first_output, int segments,
+                                          float lift, Line line) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int offset = 8 * max(output(half) - first_output, 0);
@@ -134,24 +156,36 @@ class StagedSlice : public HeadSlice {
         a = add(a, shares(segment, 0)), b = add(b, shares(segment, 1));
       const float4 even = {a.x, a.z, b.x, b.z}, odd = {a.y, a.w, b.y, b.w};
       const float4 sums = p_.paired ? add(even, odd) : column % 2 ? odd : even;
-      halves[half] = times_plus(times(sums, lift), scale_[half], widen_four(bias_[half], p_.bias.dtype));
+      halves[half] = times_plus(times(sums, lift), scale_[half], bias_[half]);
     }
-    finish(row, halves[0], halves[1]);
   }
 
  private:
   const Params& p_;
   float4 scale_[2];
-  uint4 bias_[2] = {};
+  float4 bias_[2] = {};
 };
 
-// Starts a slice's own operands on their way from memory, without holding registers for them.
-__device__ __forceinline__ void warm_slice(const Params& p, const Heads& heads, int output) {
+// Starts the epilogue's operands on their way from memory, without holding registers for them.
+__device__ __forceinline__ void warm_operands(const Params& p, const NoHeads&, int output, Columns) {
+  output = min(output, p.n - 1);
+  ptx::touch(p.w.scale + p.w.scale_per_output * output);
+  if (p.bias) ptx::touch(p.bias.from(output).data);
+}
+
+__device__ __forceinline__ void warm_operands(const Params& p, const Heads& heads, int output,
+                                              Columns columns) {
   const int kind = heads.kind_of(output);
   ptx::touch(heads.w[kind].scale + heads.w[kind].scale_per_output * (output - heads.first[kind]));
   if (heads.divisor[kind]) ptx::touch(heads.divisor[kind]);
   if (heads.gain[kind]) ptx::touch(heads.gain[kind].from(output & (heads.head_dim - 1)).data);
   if (p.bias) ptx::touch(p.bias.from(output).data);
+  const int first = columns.first >> p.paired, end = columns.end >> p.paired;
+  ptx::touch(static_cast<const uint8_t*>(heads.slots) +
+             min(first + int(threadIdx.x), end - 1) * heads.slot_bytes);
+  const int at = first * heads.head_dim / 2 + 16 * threadIdx.x;
+  if (heads.cos && kind < 2 && at < end * heads.head_dim / 2)
+    ptx::touch(heads.cos.from(at).data), ptx::touch(heads.sin.from(at).data);
 }
 
 }  // namespace jax_nvfp4

@@ -15,14 +15,14 @@ const void* find_tiling(const Plan& plan) {
     constexpr int kWidth = kWidths[Index];
     constexpr bool kGrouped = Policy::kGroupSteps > 0, kHeavy = Policy::kTerms > 1;
     if (plan.width != kWidth) return find_tiling<Policy, Fused, Index + 1>(plan);
-    if constexpr (!Fused && is_built(Kernel::kWarp, kWidth, kGrouped, kHeavy)) {
+    if constexpr (!Fused && is_built(Kernel::kWarp, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
       if (plan.kernel == Kernel::kWarp) return reinterpret_cast<const void*>(warp_kernel<Policy, kWidth>);
     }
-    if constexpr (is_built(Kernel::kWarpgroup, kWidth, kGrouped, kHeavy)) {
+    if constexpr (is_built(Kernel::kWarpgroup, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
       if (plan.kernel == Kernel::kWarpgroup)
         return reinterpret_cast<const void*>(warpgroup_kernel<Policy, kWidth, Fused>);
     }
-    if constexpr (is_built(Kernel::kWide, kWidth, kGrouped, kHeavy)) {
+    if constexpr (is_built(Kernel::kWide, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
       if (plan.kernel == Kernel::kWide)
         return reinterpret_cast<const void*>(wide_kernel<Policy, kWidth, Fused>);
     }

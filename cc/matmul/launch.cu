@@ -39,16 +39,17 @@ __global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
 __global__ void heads_kernel(const __grid_constant__ Projections from, const __grid_constant__ Heads heads) {
   ptx::let_next_kernel_start();
   const HeadSlice slice(heads, blockIdx.x * blockDim.x + threadIdx.x);
-  const HeadSlice::Row row = slice.fetch(blockIdx.y, true);
+  const HeadSlice::Row rows[] = {slice.fetch(blockIdx.y, true)};
   ptx::wait_for_previous_kernel();
   const float* values = from.values[slice.kind()] + int64_t{blockIdx.y} * from.pitch[slice.kind()];
   const auto half = [&](int which) {
     return *reinterpret_cast<const float4*>(values + slice.output_in_kind(which));
   };
-  slice.finish(row, half(0), half(1));
+  float4 halves[][2] = {{half(0), half(1)}};
+  slice.finish(rows, halves);
 }
 
-CUtensorMap describe_activations(const Params& p, int width) {
+CUtensorMap describe_activations(const Params& p, int box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
@@ -57,7 +58,7 @@ CUtensorMap describe_activations(const Params& p, int width) {
   if (!encode) throw CudaError(cudaErrorCallRequiresNewerDriver);
   CUtensorMap map;
   const cuuint64_t shape[] = {cuuint64_t(p.k), cuuint64_t(p.columns)}, pitch[] = {2 * cuuint64_t(p.k)};
-  const cuuint32_t box[] = {kChunkK / 2, cuuint32_t(width)}, strides[] = {1, 1};
+  const cuuint32_t box[] = {kChunkK / 2, cuuint32_t(box_rows)}, strides[] = {1, 1};
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, p.x.data, shape, pitch, box,
                                  strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -94,6 +95,8 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
   p.source = source_of(problem, plan);
   p.x = prepare_activations(queue, p, rows, scratch);
   p.early = queue.overlaps();
+  p.singly = p.swiglu || p.n % 2;
+  p.span = span_of(problem, plan);
 
   const int chunks = ceil_div(p.k, kChunkK), column_blocks = ceil_div(p.columns, plan.width);
   const Runs segment_chunks = Runs::of(chunks, plan.segments);
@@ -105,7 +108,8 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
     return queue.launch(kernel, shape, {&p, &work});
   }
 
-  const CUtensorMap x = p.source == Source::kCopied ? describe_activations(p, plan.width) : CUtensorMap{};
+  const CUtensorMap x =
+      p.source == Source::kCopied ? describe_activations(p, p.span / plan.sharers) : CUtensorMap{};
   const NoHeads none;
   const void* epilogue = heads ? static_cast<const void*>(heads) : &none;
   if (plan.kernel == Kernel::kWide) {
@@ -114,11 +118,12 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
                            chunks,
                            plan.stages,
                            plan.teams,
+                           plan.sharers,
                            plan.groups,
                            column_blocks,
-                           plan.groups * column_blocks,
+                           plan.groups * column_blocks * plan.sharers,
                            inbox_bytes(problem, plan)};
-    shape.grid = std::min(work.tiles, queue.gpu.sms);
+    shape.grid = std::min(work.tiles, queue.gpu.sms / plan.sharers * plan.sharers);
     return queue.launch(kernel, shape, {&p, &work, &x, epilogue});
   }
 
@@ -130,6 +135,7 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
                               chunks,
                               plan.stages,
                               slots(problem, plan),
+                              std::min(plan.stages, getenv("DEV_EARLY") ? atoi(getenv("DEV_EARLY")) : 1),
                               4 * plan.teams * plan.parts,
                               producers(problem, plan),
                               weight_stage_bytes(problem, plan),

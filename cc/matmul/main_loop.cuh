@@ -15,8 +15,10 @@
 
 namespace jax_nvfp4 {
 
-// `Tight` holds fewer decoded weights at a time, to leave registers for the sums.
-template <class Format, bool Tight, class Cursor, int Fragments>
+// `Tight` holds fewer decoded weights at a time, to leave registers for the sums. `Eager` waits for each
+// chunk's products and frees it at once, which keeps one more in flight. Otherwise the last chunk is the
+// caller's to release.
+template <class Format, bool Tight, bool Eager, class Cursor, int Fragments>
 __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sums)[Fragments]) {
   constexpr int kTerms = Format::kTerms, kHalf = kSteps / 2;
   constexpr bool kGrouped = Format::kGroupSteps > 0;
@@ -44,8 +46,9 @@ __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sum
   };
   ptx::pin(sums);
 
+  int c = 0;
 #pragma unroll 1
-  for (int c = 0; c < chunks; ++c) {
+  do {
     cursor.wait(0);
     typename Format::Tile packed;
 #pragma unroll
@@ -84,10 +87,11 @@ __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sum
         ptx::wgmma_wait<1>();
       }
       // The batch before has finished, which frees its registers and perhaps its shared memory.
-      if (first % kHalf == 0 && (first > 0 || c > 0)) cursor.release(first / kHalf);
+      if (first % kHalf == 0 && (first > 0 || (c > 0 && !Eager))) cursor.release(first / kHalf);
     }
     cursor.advance();
-  }
+    if constexpr (Eager) ptx::wgmma_wait<0>(), cursor.release(0);
+  } while (++c < chunks);
   ptx::wgmma_wait<0>();
   scale_groups();
 }

@@ -46,6 +46,8 @@ struct Params {
 
   // The launcher sets the rest.
   int columns;  // of the MMA
+  int span;     // columns per CTA
+  bool singly;  // whether a lane's two outputs are not one aligned pair in `out`
   bool paired;  // whether each row is two adjacent columns
   bool early;   // whether the kernel may start before `x` is ready
   Source source;
@@ -62,8 +64,8 @@ struct Heads {
   const void* slots;        // [rows]
   int64_t capacity;
   int slot_bytes, head_dim;
-  float eps;
-  bool joined;  // whether the three are parts of one weight
+  float eps, mean;  // as in `Norm`
+  bool joined;      // whether the three are parts of one weight
 
   constexpr int kind_of(int output) const { return (output >= first[1]) + (output >= first[2]); }
 };

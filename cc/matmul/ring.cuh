@@ -21,7 +21,7 @@ namespace jax_nvfp4 {
 struct WarpgroupWork {
   Runs segment_chunks, group_blocks;
   Divisor segments, parts, cluster;
-  int chunks, stages, slots;
+  int chunks, stages, slots, early;
   int first_producer, producers;  // the warp, and how many each part has
   int weight_stage_bytes, inbox_bytes, part_bytes;
 };
@@ -43,12 +43,11 @@ struct Ring {
   const int part = work.parts.remainder(unit);
   const int team = work.parts.quotient(unit);  // or which of the part's producers this is
 
+  const int group = work.cluster.quotient(blockIdx.x), rank = work.cluster.remainder(blockIdx.x);
   // The longer segments come first, and so are spread over the cluster.
-  const int segment = part * work.cluster.value + ptx::rank_in_cluster(),
-            chunks = work.segment_chunks.size(segment);
-  const int first_block = work.group_blocks.first(ptx::cluster_index());
-  const int blocks = work.group_blocks.size(ptx::cluster_index());
-  const int first_column = blockIdx.y * Width;
+  const int segment = part * work.cluster.value + rank, chunks = work.segment_chunks.size(segment);
+  const int first_block = work.group_blocks.first(group), blocks = work.group_blocks.size(group);
+  const Columns columns{p, int(blockIdx.y)};
 
   const uint32_t activations = shared + part * work.part_bytes;
   const uint32_t weights = activations + work.slots * kActivationBytes;
@@ -97,10 +96,10 @@ struct Ring {
   __device__ __forceinline__ void produce(const CUtensorMap* x, const uint8_t* from) const {
     const bool splits = Width <= kWidestSplit && p.source == Source::kSplit;
     const bool copies = Width > kWidestSplit || p.source == Source::kCopied;
-    const int copied_bytes = copies ? kActivationBytes : 0;
+    const int copied_bytes = copies ? p.span * kChunkRowBytes : 0;
     // A small call is mostly the wait for its first weights, so they go first. Nor need weights wait for
     // activations that are not ready.
-    const int early = copies && !p.early ? 1 : min(work.stages, chunks);
+    const int early = min(copies && !p.early ? work.early : work.stages, chunks);
     const bool leader = ptx::elect_one();
     if (leader && team == 0) {
       if (copies) ptx::prefetch_map(x);
@@ -123,11 +122,12 @@ struct Ring {
     for (int c = 0, stage = 0, parity = 1; c < chunks; ++c) {
       if (c >= work.stages) ptx::barrier_wait(drained(stage), parity);
       if (c >= early) copy_weights(from, c, stage, copied_bytes);
-      // The copy engine writes zeros past the last input and the last row.
+      // The copy engine writes zeros past the last input. Columns past the span keep stale bytes, which reach
+      // no other.
 #pragma unroll
       for (int box = 0; box < 2 && copies; ++box) {
         ptx::copy_box(activations + stage * kActivationBytes + box * kBoxBytes, x,
-                      (first_chunk() + c) * kChunkK + box * kChunkK / 2, first_column, filled(stage));
+                      (first_chunk() + c) * kChunkK + box * kChunkK / 2, columns.first, filled(stage));
       }
       if (++stage == work.stages) stage = 0, parity ^= 1;
     }

@@ -22,7 +22,7 @@ struct WarpWork {
 // Launched with a block of (32, segments, teams), and a grid of (groups, column blocks).
 template <class Format, int Width, int Tiles = warp_tiles(Format::Tile::kBytes)>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p, const WarpWork work) {
-  static_assert(kTilesPerBlock % Tiles == 0, "a warp's tiles must be adjacent in memory");
+  static_assert(Tiles <= 2 && kTilesPerBlock % Tiles == 0, "a warp's tiles must be adjacent in memory");
   static_assert(kMaxWarpStages == 4, "the waits below go up to three pending groups");
   constexpr int kTileBytes = Format::Tile::kBytes, kWeightBytes = Tiles * kTileBytes, kFragments = Width / 8;
   static_assert(kFragments * kFragmentBytes <= kTileBytes, "the sums reuse a stage");
@@ -80,9 +80,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
   }
 
   const int n = tile * kTileN + lane / 4 * 2;
-  Outputs outputs[Tiles];
-#pragma unroll
-  for (int t = 0; t < Tiles; ++t) outputs[t].fetch(p, n + t * kTileN);
+  const Outputs first_outputs(p, n), last_outputs(p, n + (Tiles - 1) * kTileN);
 
   uint32_t matrix_rows[kFragments];
 #pragma unroll
@@ -161,14 +159,11 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p,
 #pragma unroll 1
   for (int i = segment; i < Tiles * kFragments; i += segments) {
     const int t = i / kFragments;
-    Outputs own = outputs[0];
-#pragma unroll
-    for (int other = 1; other < Tiles; ++other) own = t == other ? outputs[other] : own;
-    own.widen(p);
-    const float4 total[] = {add_segments(segments, [&](int s) {
-      return ptx::shared_pointer(team_rings + s * ring_bytes + i * kFragmentBytes + 16 * lane);
-    })};
-    own.store(p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2, total, Format::kLift);
+    const float4 total[] = {add_segments(team_rings + i * kFragmentBytes + 16 * lane, ring_bytes, segments)};
+    Outputs outputs = first_outputs;
+    if (t) outputs = last_outputs;
+    Destination<1>(p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2, p.columns)
+        .store(p, outputs, total, Format::kLift);
   }
 }
 

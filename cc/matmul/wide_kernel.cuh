@@ -6,7 +6,8 @@
 //
 //   activations [stages][2 halves] | weights [stages][teams] | lines, for `fused_qkv` | barriers
 //
-// and each half of a stage has its own barriers, since only two or three whole stages fit.
+// and each half of a stage has its own barriers, since only two or three whole stages fit. Two CTAs with
+// adjacent outputs may be a cluster, in which each copies half of the activations to both.
 #pragma once
 
 #include "matmul/heads.cuh"
@@ -16,7 +17,7 @@ namespace jax_nvfp4 {
 
 struct WideWork {
   Runs segment_chunks;
-  int segments, chunks, stages, teams;
+  int segments, chunks, stages, teams, sharers;
   int groups, column_blocks, tiles;
   int staging_bytes;
 };
@@ -46,7 +47,8 @@ struct WideRing {
   }
   __device__ void release(int half) const {
     const int box = half ? 2 * stage : 2 * (stage ? stage : work.stages) - 1;
-    if (threadIdx.x % 32 == 0) ptx::barrier_arrive(drained(box));
+    if (threadIdx.x % 32 < work.sharers)
+      ptx::barrier_arrive_in_cluster(ptx::in_cta(threadIdx.x % 32, drained(box)));
   }
   __device__ void advance() {
     if (++stage == work.stages) stage = 0, parity ^= 1;
@@ -55,14 +57,16 @@ struct WideRing {
 
 // Tiles go through bands of a few column blocks, so that those in flight share their operands in L2.
 struct WideTile {
-  int first_block, first_column;
+  int first_block, column_block;
 
-  __device__ __forceinline__ WideTile(const WideWork& work, int tile, int width) {
+  // The sharers of a tile have adjacent indices.
+  __device__ __forceinline__ WideTile(const WideWork& work, int index) {
     constexpr int kBand = 12;
-    const int band = tile / (kBand * work.groups), within = tile - band * kBand * work.groups;
+    const int tile = index >> (work.sharers - 1), band = tile / (kBand * work.groups),
+              within = tile - band * kBand * work.groups;
     const int across = min(kBand, work.column_blocks - band * kBand);
-    first_block = within / across * work.teams;
-    first_column = (band * kBand + within % across) * width;
+    first_block = (within / across * work.sharers + (index & (work.sharers - 1))) * work.teams;
+    column_block = band * kBand + within % across;
   }
 };
 
@@ -73,8 +77,9 @@ __device__ __forceinline__ void produce_tiles(WideRing<TileBytes, Width> ring, c
   const uint64_t policy = ptx::cache_policy(work.column_blocks == 1);
 #pragma unroll 1
   for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
-    const WideTile tile(work, index, Width);
-    const uint8_t* from[kWideTeams];  // a block past the last repeats it, and is not stored
+    const WideTile tile(work, index);
+    const int own = blockIdx.x % 2 * p.span / 2;  // of the columns that a sharer copies
+    const uint8_t* from[kWideTeams];              // a block past the last repeats it, and is not stored
 #pragma unroll
     for (int team = 0; team < kWideTeams; ++team) {
       from[team] = block_address(p, heads, min(tile.first_block + team, (p.n - 1) / kBlockN), work.chunks,
@@ -86,7 +91,8 @@ __device__ __forceinline__ void produce_tiles(WideRing<TileBytes, Width> ring, c
       for (int half = 0; half < 2; ++half) {
         const int box = 2 * ring.stage + half;
         ptx::barrier_wait(ring.drained(box), ring.parity ^ 1);
-        ptx::barrier_expect(ring.filled(box), ring.kBoxBytes + (half ? 0 : work.teams * ring.kBlockBytes));
+        ptx::barrier_expect(ring.filled(box),
+                            p.span * kChunkRowBytes / 2 + (half ? 0 : work.teams * ring.kBlockBytes));
 #pragma unroll
         for (int team = 0; team < kWideTeams && half == 0; ++team) {
           if (team < work.teams) {
@@ -95,10 +101,21 @@ __device__ __forceinline__ void produce_tiles(WideRing<TileBytes, Width> ring, c
           }
           from[team] += ring.kBlockBytes;
         }
-        ptx::copy_box(ring.boxes + box * ring.kBoxBytes, x, c * kChunkK + half * kChunkK / 2,
-                      tile.first_column, ring.filled(box));
+        const int k = c * kChunkK + half * kChunkK / 2, column = tile.column_block * p.span;
+        if (work.sharers == 1) {
+          ptx::copy_box(ring.boxes + box * ring.kBoxBytes, x, k, column, ring.filled(box));
+        } else {
+          ptx::copy_box_to_both(ring.boxes + box * ring.kBoxBytes + own * kChunkRowBytes / 2, x, k,
+                                column + own, ring.filled(box));
+        }
       }
     }
+  }
+  // A CTA must outlive the other's arrivals at its barriers.
+#pragma unroll 1
+  for (int i = 0; i < work.stages && work.sharers > 1; ++i, ring.advance()) {
+    for (int half = 0; half < 2; ++half)
+      ptx::barrier_wait(ring.drained(2 * ring.stage + half), ring.parity ^ 1);
   }
 }
 
@@ -110,12 +127,16 @@ __device__ __forceinline__ void finish_heads(const Params& p, const Heads& heads
   constexpr int kEach = kStagedColumns / 16;  // columns per thread
   const int line = line_bytes(teams), own = threadIdx.x / 8 >> (teams - 1);
   const StagedSlice slice(p, heads, 8 * tile.first_block + (threadIdx.x & (8 * teams - 1)));
-  for_groups<kStagedColumns / 8>(
-      sums, ceil_div(p.columns - tile.first_column, 8), [&](const auto& group, int first) {
-        HeadSlice::Row rows[kEach];
+  const Columns columns(p, tile.column_block);
+  HeadSlice::Row next[kEach];
+  const auto fetch = [&](int first) {
 #pragma unroll
-        for (int i = 0; i < kEach; ++i)
-          rows[i] = slice.fetch_column(tile.first_column + 8 * first + 16 * i + own);
+    for (int i = 0; i < kEach; ++i)
+      next[i] = slice.fetch_column(columns.first + 8 * first + 16 * i + own, columns.end);
+  };
+  fetch(0);
+  for_groups<kStagedColumns / 8>(
+      sums, ceil_div(columns.end - columns.first, 8), [&](const auto& group, int first) {
         ptx::sync_threads(128 * teams);
 #pragma unroll
         for (int f = 0; f < kStagedColumns / 8; ++f) {
@@ -123,11 +144,16 @@ __device__ __forceinline__ void finish_heads(const Params& p, const Heads& heads
                                                          threadIdx.x / 4 * 16)) = group[f];
         }
         ptx::sync_threads(128 * teams);
+        HeadSlice::Row rows[kEach];
+        float4 values[kEach][2];
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
-          slice.finish_column(rows[i], own, kBlockN * tile.first_block, 1, lift,
-                              [&](int) { return lines + (8 * i + own / 2) * line; });
+          rows[i] = next[i];
+          slice.project(values[i], own, kBlockN * tile.first_block, 1, lift,
+                        [&](int) { return lines + (8 * i + own / 2) * line; });
         }
+        fetch(first + kStagedColumns / 8);
+        slice.finish(rows, values);
       });
 }
 
@@ -146,10 +172,11 @@ __global__ void __launch_bounds__(128 * (kWideTeams + 1), 1)
   if (threadIdx.x < 2 * work.stages) {
     ptx::prefetch_map(&x);
     ptx::barrier_init(ring.filled(threadIdx.x), 1);
-    ptx::barrier_init(ring.drained(threadIdx.x), 4 * work.teams);
+    ptx::barrier_init(ring.drained(threadIdx.x), 4 * work.teams * work.sharers);
     ptx::publish_barriers();
   }
   __syncthreads();
+  if (work.sharers > 1) ptx::cluster_arrive(), ptx::cluster_wait();
   ptx::wait_for_previous_kernel();
 
   if (team == kWideTeams) {
@@ -162,24 +189,22 @@ __global__ void __launch_bounds__(128 * (kWideTeams + 1), 1)
     for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
       float4 total[kFragments];
 #pragma unroll
-      for (float4& fragment : total) fragment = {-0.0f, -0.0f, -0.0f, -0.0f};
+      for (float4& fragment : total) fragment = {kNothing, kNothing, kNothing, kNothing};
 #pragma unroll 1
       for (int segment = 0; segment < (kTotal ? work.segments : 1); ++segment) {
         float4 sums[kFragments] = {};
-        consume<Format, Width == kWidestTotal>(ring, work.segment_chunks.size(segment), sums);
+        consume<Format, Width == kWidestTotal, false>(ring, work.segment_chunks.size(segment), sums);
         ring.release(0);
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) total[f] = kTotal ? add(total[f], sums[f]) : sums[f];
       }
 
-      const WideTile tile(work, index, Width);
+      const WideTile tile(work, index);
       if constexpr (Fused) {
         finish_heads(p, heads, tile, work.teams, ring.lines, total, Format::kLift);
       } else {
         const int n = tile.first_block * kBlockN + threadIdx.x / 4 * 2;
-        Outputs outputs;
-        outputs.fetch(p, n), outputs.widen(p);
-        store_all(p, outputs, n, tile.first_column, total, Format::kLift);
+        store_all(p, Outputs(p, n), n, Columns(p, tile.column_block), total, Format::kLift);
       }
     }
   }

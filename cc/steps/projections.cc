@@ -66,8 +66,8 @@ void run_fused_qkv(const Step& step, Queue& queue) {
   const int64_t rows = step.rows("slots", 1);
   heads.slot_bytes = step.buffer("slots").type == Buffer::kI64 ? 8 : 4;
   heads.slots = step.data("slots", {Buffer::kI32, Buffer::kI64}, rows, heads.slot_bytes);
-  heads.capacity = step.rows("k_out", kv_width);
-  heads.eps = step.real("eps");
+  heads.capacity = step.rows("k_out", kv_width, INT32_MAX);
+  heads.eps = step.real("eps"), heads.mean = 1.0f / heads.head_dim;
   heads.cos = step.floats("cos", rows * heads.head_dim / 2, 4, false);
   heads.sin = step.floats("sin", rows * heads.head_dim / 2, 4, step.has("cos"));
   for (int kind = 0; kind < 3; ++kind) {
