@@ -9,6 +9,7 @@ namespace {
 
 // For a warpgroup's chunk, on an SM that has enough of them to stay busy.
 constexpr double kDecode = 150;
+constexpr double kDecodeNothing = 100;
 constexpr double kDecodeGrouped = 199;
 constexpr double kPerColumn = 2.18;
 constexpr double kPerColumnGrouped = 5.68;
@@ -40,6 +41,11 @@ constexpr double kExposed = 1.07;  // the share of all this that another CTA on 
 constexpr double kSplit = 597;
 constexpr double kSplitPerColumn = 37.3;
 constexpr double kSplitLaunch = 329;
+
+// `fused_qkv`'s epilogue.
+constexpr double kHeads = 600;
+constexpr double kHeadsPerColumn = 5;  // of a block
+constexpr double kWideHeadsPerColumn = 10;
 
 // The wide kernel.
 constexpr double kWideLaunch = 3170;
@@ -80,9 +86,12 @@ double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
       std::min(gpu.shared_bytes / shared_bytes(problem, plan), 65536 / registers / threads(problem, plan));
   const int64_t resident = wide ? 1 : std::clamp<int64_t>(fit, 1, ctas);
   const double waves = ceil_div(ctas, resident), run = wide ? chunks : run_of(problem, plan.segments);
-  const double teams = ctas > 2 && !wide ? double(blocks) / plan.groups : plan.teams;
+  const double teams = ctas > 2 && !wide ? double(blocks) / (plan.groups * plan.sharers) : plan.teams;
 
-  const double decode = problem.grouped ? kDecodeGrouped : wide ? kWideDecode : kDecode;
+  const double decode = problem.grouped                                ? kDecodeGrouped
+                        : problem.tile_bytes == 4096 && !problem.heavy ? kDecodeNothing
+                        : wide                                         ? kWideDecode
+                                                                       : kDecode;
   const double multiply = plan.width *
                           (problem.grouped ? kPerColumnGrouped
                            : wide          ? kWidePerColumn
@@ -90,10 +99,11 @@ double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
                           (1 + problem.heavy);
   const double step = std::sqrt(decode * decode + multiply * multiply);
   const double block_kilobytes = kTilesPerBlock * problem.tile_bytes / 1e3;
-  const double column_kilobytes = span_of(problem, plan) * kChunkRowBytes / 1e3;
+  const double span = span_of(problem, plan), column_kilobytes = span * kChunkRowBytes / 1e3;
   const double stage_kilobytes = plan.parts * (teams * block_kilobytes + column_kilobytes);
-  const double copies = double(count_ctas(problem, plan)) * chunks *
-                        (plan.sharers * teams * block_kilobytes + column_kilobytes);
+  const double copies =
+      double(count_ctas(problem, plan)) * chunks *
+      (plan.sharers * teams * block_kilobytes + (wide ? 1 : plan.sharers) * column_kilobytes);
   const double held = wide                                                      ? kHeldWide
                       : is_eager(problem.tile_bytes, problem.heavy, plan.width) ? kHeldEager
                                                                                 : kHeld;
@@ -108,13 +118,15 @@ double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   });
   if (wide)
     return kWideLaunch + problem.paired * kSplitLaunch + (plan.sharers - 1) * kWideCluster + streaming +
-           ctas * (kWidePerTile + plan.width * teams * kWideStore + plan.segments * kWidePerSegment);
+           ctas * (kWidePerTile + span * teams * (problem.head_dim ? kWideHeadsPerColumn : kWideStore) +
+                   plan.segments * kWidePerSegment);
 
   const bool clustered = plan.cluster() > 1;
   const double sums = plan.segments == 1 ? kStore : plan.parts * (kReduce + clustered * kSend);
   const double ends = kPerCta + plan.parts * teams * kPerWarpgroup +
                       plan.stages * stage_kilobytes * kPerStageKilobyte +
-                      clustered * (kCluster + plan.cluster() * kPerClusterCta) + plan.width * teams * sums;
+                      clustered * (kCluster + plan.cluster() * kPerClusterCta) + plan.width * teams * sums +
+                      (problem.head_dim ? kHeads + span * teams * kHeadsPerColumn / plan.splitters() : 0);
   return kLaunch + (problem.paired && !plan.splits) * kSplitLaunch + streaming +
          ends * (resident == 1 ? ctas : 1 + (ctas - 1) * kExposed / resident);
 }

@@ -36,23 +36,32 @@ std::vector<Plan> warp_plans(const Problem& problem, int segments) {
   return plans;
 }
 
+// The fewest groups, and as many as fill the last wave, some of them a block short.
+std::set<int> groups_for(const Problem& problem, const Gpu& gpu, const Plan& plan) {
+  if (problem.head_dim) return {problem.n / problem.head_dim};
+  const int blocks = ceil_div(problem.n, kBlockN), fewest = ceil_div(blocks, plan.teams);
+  const int wave = std::max(1, gpu.sms / plan.cluster()), spread = ceil_div(fewest, wave) * wave;
+  if (problem.columns > plan.width || ceil_div(blocks, spread) < plan.teams) return {fewest};
+  return {fewest, std::min(blocks, spread)};
+}
+
 std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int segments) {
-  const int blocks = ceil_div(problem.n, kBlockN), run = std::max(2, run_of(problem, segments));
+  const int run = std::max(2, run_of(problem, segments));
   std::vector<Plan> plans;
   for (int width : widths_for(problem, Kernel::kWarpgroup)) {
-    for (int parts = ceil_div(segments, kMaxCluster); parts <= most_warpgroups(width); ++parts) {
+    for (int parts = 1; parts <= most_warpgroups(width); ++parts) {
       for (int teams = 1; segments % parts == 0 && teams * parts <= most_warpgroups(width); ++teams) {
-        if (problem.head_dim && teams * kBlockN != problem.head_dim) continue;
-        // The fewest groups, or as many as fill the last wave, some of them a block short.
-        const int fewest = ceil_div(blocks, teams), wave = std::max(1, gpu.sms * parts / segments);
-        const bool spread = !problem.head_dim && problem.columns <= width;
-        for (int groups :
-             std::set{fewest, spread ? std::min(blocks, ceil_div(fewest, wave) * wave) : fewest}) {
+        Plan plan = {Kernel::kWarpgroup, segments, parts, width, teams};
+        plan.sharers = std::max(1, problem.head_dim / kBlockN / teams);
+        if (plan.cluster() > kMaxCluster || problem.head_dim % (teams * kBlockN) ||
+            (teams - 1) * kBlockN >= problem.n)
+          continue;
+        for (int groups : groups_for(problem, gpu, plan)) {
           for (int stages : std::set{2, std::min(run, 3), std::min(run, 4), std::min(run, 6)}) {
-            if (ceil_div(blocks, groups) != teams) continue;
-            plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages});
+            plan.groups = groups, plan.stages = stages;
+            plans.push_back(plan);
             if (!problem.paired || problem.columns > width || width > kWidestSplit) continue;
-            plans.push_back({Kernel::kWarpgroup, segments, parts, width, teams, groups, stages, 1, true});
+            plans.push_back(plan), plans.back().splits = true;
           }
         }
       }
@@ -93,18 +102,17 @@ std::optional<Plan> fastest(const Problem& problem, const Gpu& gpu, int segments
 // A split serves every row count. Few rows matter most, and many would rather have few segments.
 int search_segments(int n, int k, int tile_bytes) {
   constexpr struct {
-    int rows, head_dim;
+    int rows;
     double weight;
-  } kUses[] = {{8, 0, 1}, {64, 0, 0.3}, {8, 128, 0.1}};
+  } kUses[] = {{8, 1}, {64, 0.15}, {2048, 0.005}};
   int best = std::min(ceil_div(k, kChunkK), kMaxSegments);
   double least = 0;
   for (int segments : {1, 2, 3, 4, 6, 8, 12, 16}) {
     if (segments > ceil_div(k, kChunkK) || run_of({n, k}, segments) > kLongestRun) continue;
     double time = 0;
     for (const auto& use : kUses) {
-      const Problem problem = {n, k, use.rows, false, tile_bytes, false, false, false, use.head_dim};
-      const auto plan = fastest(problem, kHopper, segments);
-      time += use.weight * (plan ? nanoseconds(problem, *plan, kHopper) : 2 * time);  // heads may have none
+      const Problem problem = {n, k, use.rows, false, tile_bytes, false, false, false, 0};
+      time += use.weight * nanoseconds(problem, fastest(problem, kHopper, segments).value(), kHopper);
     }
     if (least == 0 || time < least) best = segments, least = time;
   }

@@ -47,17 +47,18 @@ constexpr const char* kKernelNames[] = {"warp", "warpgroup", "wide"};
 
 struct Plan {
   Kernel kernel;
-  int segments;  // of K. The only field on which the result's bits depend.
-  int parts;     // segments that a CTA computes side by side
-  int width;     // columns of the MMA
-  int teams;     // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
-  int groups;    // clusters along N
-  int stages;    // chunks in flight
-  int sharers =
-      1;  // CTAs of the wide kernel that have different outputs, and share one read of the activations
+  int segments;         // of K. The only field on which the result's bits depend.
+  int parts;            // segments that a CTA computes side by side
+  int width;            // columns of the MMA
+  int teams;            // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
+  int groups;           // clusters along N
+  int stages;           // chunks in flight
+  int sharers = 1;      // CTAs of a cluster with different outputs: of one head, or from one read of x
   bool splits = false;  // whether the warpgroup kernel makes the terms of paired activations itself
 
-  constexpr int cluster() const { return kernel == Kernel::kWarpgroup ? segments / parts : sharers; }
+  // CTAs that hold the segments between them.
+  constexpr int splitters() const { return kernel == Kernel::kWarpgroup ? segments / parts : 1; }
+  constexpr int cluster() const { return splitters() * sharers; }
 };
 
 constexpr int kWidths[] = {8, 16, 32, 64, 80, 96, 128, 160, 192, 256};
@@ -94,7 +95,7 @@ constexpr Source source_of(const Problem& problem, const Plan& plan) {
 
 // Columns per CTA. The copy engine is slow at rows that do not exist, so the CTAs share the columns evenly.
 constexpr int span_of(const Problem& problem, const Plan& plan) {
-  const int unit = plan.sharers > 1 ? 8 * plan.sharers : 1 + problem.paired;
+  const int unit = plan.kernel == Kernel::kWide && plan.sharers > 1 ? 8 * plan.sharers : 1 + problem.paired;
   const int share = ceil_div(problem.columns, ceil_div(problem.columns, plan.width));
   return plan.kernel == Kernel::kWarp ? plan.width : ceil_div(share, unit) * unit;
 }
@@ -137,7 +138,8 @@ constexpr int line_bytes(int teams) { return 8 * kBlockN * teams + 32; }
 constexpr int inbox_bytes(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kWide) return problem.head_dim ? kStagedColumns / 2 * line_bytes(plan.teams) : 0;
   if (problem.head_dim)
-    return ceil_div(plan.width / 2, plan.cluster()) * plan.cluster() * line_bytes(plan.teams);
+    return ceil_div(plan.width / 2, plan.cluster()) * plan.splitters() *
+           line_bytes(problem.head_dim / kBlockN);
   const int fragments = plan.teams * kTilesPerBlock * plan.width / 8;
   return plan.segments == 1 ? 0 : ceil_div(fragments, plan.segments) * plan.segments * kFragmentBytes;
 }

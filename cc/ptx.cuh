@@ -33,7 +33,19 @@ __device__ __forceinline__ void hold(Word& word) {
 
 // sm_80 and later.
 
-// Stores to global memory without a branch.
+// Loads and stores of global memory without a branch.
+
+__device__ __forceinline__ void load_if(bool wanted, uint32_t& value, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(value)
+               : "r"(int{wanted}), "l"(from));
+}
+
+__device__ __forceinline__ void load_if(bool wanted, float4& v, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "r"(int{wanted}), "l"(from));
+}
 
 __device__ __forceinline__ void store_if(bool wanted, void* to, uint16_t value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}),
@@ -49,6 +61,13 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, float2 value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{wanted}),
       "l"(to), "f"(value.x), "f"(value.y));
+}
+
+__device__ __forceinline__ void store_shared_if(bool wanted, uint32_t to, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                   int{wanted}),
+               "r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
 }
 
 // Writes 16 bytes if `wanted`: the first `bytes` are read, and the rest are zeros.
@@ -90,9 +109,15 @@ __device__ __forceinline__ uint4 load_once(const void* from) {
   return words;
 }
 
-// Brings a line into the cache.
-__device__ __forceinline__ void touch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+// Brings a byte's sector into L1, without waiting for it. Give the result to `discard`, or the load is
+// dropped. The `prefetch` instruction does not merge its lanes' or its warps' requests, and so swamps one
+// slice of L2.
+__device__ __forceinline__ uint32_t touch(const void* address) {
+  return *static_cast<const uint8_t*>(address);
+}
+
+__device__ __forceinline__ void discard(uint32_t byte) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0xA5; @p pmevent 0; }" ::"r"(byte));
 }
 
 __device__ __forceinline__ float exp2(float x) {

@@ -81,7 +81,7 @@ def assert_fits(plan, gpu, n, k):
     assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"] * plan["sharers"]
     if plan["kernel"] == "warpgroup":
         assert plan["threads"] <= (640 if plan["width"] <= 80 else 480)
-        assert plan["segments"] % plan["parts"] == 0 and plan["segments"] <= 8 * plan["parts"]
+        assert plan["segments"] % plan["parts"] == 0 and plan["segments"] * plan["sharers"] <= 8 * plan["parts"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -102,7 +102,7 @@ def test_fused_qkv_is_one_launch_on_hopper(format, head_dim):
     for (heads, k), dtype, rows in itertools.product(shapes, DTYPES, (1, 8, 9, 64, 65, 4096)):
         plan = native.plan(format, dtype, rows, heads * head_dim, k, **GPUS["H100"], head_dim=head_dim)
         assert_fits(plan, GPUS["H100"], heads * head_dim, k)
-        assert 64 * plan["teams"] % head_dim == 0
+        assert 64 * plan["teams"] * (plan["sharers"] if plan["kernel"] == "warpgroup" else 1) % head_dim == 0
 
 
 def test_the_invariance_tests_cross_every_kernel_on_hopper():

@@ -36,6 +36,7 @@ struct AttentionParams {
   Divisor kv_heads, group;
   int pages, page_shift, table_width, spans;
   int window;
+  int dev;
 };
 
 void paged_attention(Queue& queue, const AttentionParams& p);

@@ -1,8 +1,8 @@
 // A warp takes four rows that are 32 apart, whose swizzled scales are adjacent, and a lane takes two blocks
-// of each at a time. The warps along y take turns at K, and their number depends on M and K alone.
-#include <cstdlib>
+// of each at a time. The warps along y take turns at K, and their number depends on K alone.
 
 #include "arrays.cuh"
+#include "divisor.h"
 #include "gemv/e2m1.cuh"
 #include "gemv/gemv.h"
 #include "geometry.h"
@@ -41,11 +41,12 @@ __device__ __forceinline__ uint32_t load_scales(const uint8_t* from, bool second
 
 // Launched with a block of (32, turns, kWarps / turns).
 template <bool Swizzled, bool Aligned>
-__global__ void __launch_bounds__(32 * kWarps, 4) gemv_kernel(const GemvParams p, const int panels) {
-  __shared__ float shares[kWarps][kRows];
+__global__ void __launch_bounds__(32 * kWarps, 4)
+    gemv_kernel(const GemvParams p, const Divisor panels, const Divisor scale_batches) {
+  __shared__ float shares[kWarps][32];
   const uint32_t unit = blockIdx.x * blockDim.z + threadIdx.z, lane = threadIdx.x;
-  const uint32_t panel = unit / kStride, batch = panel / panels;
-  const int first_row = panel % panels * kPanel + unit % kStride;
+  const uint32_t panel = unit / kStride, batch = panels.quotient(panel);
+  const int first_row = panels.remainder(panel) * kPanel + unit % kStride;
   const int64_t padded = ceil_div(p.blocks, 4) * 4;
 
   // Rows past the last repeat it, and are not stored.
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4) gemv_kernel(const GemvParams p
   const uint8_t* b = p.b + int64_t{batch} * 8 * p.blocks;
   const uint8_t* b_scales = p.b_scales + batch * (Swizzled ? padded * kPanel : p.blocks);
   ptx::keep(b), ptx::keep(b_scales);
-  const float scale = p.scale[batch / p.scale_batches];
+  const float scale = p.scale[scale_batches.quotient(batch)];
   ptx::wait_for_previous_kernel();
 
   const uint32_t stride = kWarpBlocks * blockDim.y, blocks = p.blocks;
@@ -118,17 +119,23 @@ __global__ void __launch_bounds__(32 * kWarps, 4) gemv_kernel(const GemvParams p
     if (start + 2 * stride >= blocks) break;
   }
 
-  float (*const own)[kRows] = shares + threadIdx.z * blockDim.y;
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const float sum = sum_over_lanes(sums[r]);
-    if (lane == 0) own[threadIdx.y][r] = sum;
+  // Each exchange halves the rows that a lane holds, until lane 8r has row r.
+  const auto exchange = [&](float low, float high, int distance) {
+    const bool upper = lane & distance;
+    return __fadd_rn(upper ? high : low, __shfl_xor_sync(0xFFFFFFFF, upper ? low : high, distance));
+  };
+  float total =
+      sum_over_lanes(exchange(exchange(sums[0], sums[2], 16), exchange(sums[1], sums[3], 16), 8), 8);
+  if (blockDim.y > 1) {
+    float (*const own)[32] = shares + threadIdx.z * blockDim.y;
+    own[threadIdx.y][lane] = total;
+    __syncthreads();
+#pragma unroll 1
+    for (int turn = 1; turn < blockDim.y; ++turn) total = __fadd_rn(total, own[turn][lane]);
   }
-  __syncthreads();
-  if (threadIdx.y > 0 || lane >= kRows || first_row + lane * kStride >= p.m) return;
-  float total = 0;
-  for (int turn = 0; turn < blockDim.y; ++turn) total = __fadd_rn(total, own[turn][lane]);
-  store_one(p.out, int64_t{batch} * p.m + first_row + lane * kStride, __fmul_rn(0.25f * total, scale));
+  const int row = first_row + lane / 8 * kStride;
+  if (threadIdx.y == 0 && lane % 8 == 0 && row < p.m)
+    store_one(p.out, int64_t{batch} * p.m + row, __fmul_rn(0.25f * total, scale));
 }
 
 }  // namespace
@@ -136,15 +143,16 @@ __global__ void __launch_bounds__(32 * kWarps, 4) gemv_kernel(const GemvParams p
 void gemv(Queue& queue, const GemvParams& p) {
   if (p.batches == 0 || p.m == 0) return;
   int turns = 1;
-  while (turns < kMostTurns && p.blocks >= 8 * turns * kWarpBlocks) turns *= 2;
-  if (const char* e = std::getenv("DEV_TURNS")) turns = std::atoi(e);
+  while (turns < kMostTurns && p.blocks >= 16 * turns * kWarpBlocks) turns *= 2;
+
   const int panels = ceil_div(p.m, kPanel), units = kWarps / turns;
   const auto address = [](const uint8_t* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   const bool aligned = p.blocks % 2 == 0 && (address(p.a) | address(p.b)) % 16 == 0 &&
                        (address(p.a_scales) | address(p.b_scales)) % (p.swizzled ? 16 : 2) == 0;
   const auto kernel = p.swizzled ? (aligned ? gemv_kernel<true, true> : gemv_kernel<true, false>)
                                  : (aligned ? gemv_kernel<false, true> : gemv_kernel<false, false>);
-  queue.launch(kernel, {dim3(p.batches * panels * (kStride / units)), dim3(32, turns, units)}, p, panels);
+  queue.launch(kernel, {dim3(p.batches * panels * (kStride / units)), dim3(32, turns, units)}, p,
+               Divisor::of(panels), Divisor::of(p.scale_batches));
 }
 
 }  // namespace jax_nvfp4

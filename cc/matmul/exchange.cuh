@@ -50,11 +50,11 @@ class FragmentExchange {
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) {
       const int owner = work.segments.remainder(first_ + f);
-      const uint32_t to_part = (work.cluster.quotient(owner) - ring.part) * work.part_bytes;
+      const uint32_t to_part = (work.splitters.quotient(owner) - ring.part) * work.part_bytes;
       const uint32_t to =
           ring.inbox + to_part + (first_ + f - owner + ring.segment) * kFragmentBytes + 16 * ring.lane;
       boxes_[f] =
-          Letterbox(work.cluster.value > 1, work.cluster.remainder(owner), to, ring.delivered() + to_part);
+          Letterbox(work.cluster.value > 1, work.splitters.remainder(owner), to, ring.delivered() + to_part);
     }
     ptx::hold(owned_), ptx::hold(inbox_);
   }
@@ -96,70 +96,73 @@ class FragmentExchange {
 };
 
 // For `fused_qkv`, where a cluster has one head. Pair i of columns belongs to the CTA of rank i % cluster,
-// which gets a line from each segment in the inbox of the sender's part, at [i / cluster][sender's rank]. The
-// first part's barrier counts them all.
+// which gets a line for each segment. It lies in the inbox of that segment's part, at [i / cluster][segment %
+// splitters]. The first part's barrier counts them all.
 template <class Ring, int Fragments>
 class HeadExchange {
  public:
   static __device__ int expected_fragments(const Ring& ring) {
-    return owned_pairs(ring) * ring.blocks * ring.work.segments.value;
+    return owned_pairs(ring) * ring.work.head_blocks * ring.work.segments.value;
   }
 
-  __device__ __forceinline__ HeadExchange(const Ring& ring, const Heads& heads, int)
+  __device__ __forceinline__ HeadExchange(const Ring& ring, const Heads& heads, int n)
       : ring_(ring), heads_(heads) {
-    const Divisor cluster = ring.work.cluster;
-    const uint32_t place = ring.inbox + 16 * (32 * ring.team + ring.warp % 4 * 8 + ring.lane / 4);
+    const WarpgroupWork& work = ring.work;
+    const uint32_t place = ring.inbox + 8 * (n & (heads.head_dim - 1));
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) {
-      const int pair = 4 * f + ring.lane % 4, owner = cluster.remainder(pair);
-      boxes_[f] =
-          Letterbox(cluster.value > 1, owner, place + (pair - owner + ring.rank) * line_bytes(ring.blocks),
-                    ring.delivered() - ring.part * ring.work.part_bytes);
+      const int pair = 4 * f + ring.lane % 4,
+                line = work.cluster.quotient(pair) * work.splitters.value + ring.splitter;
+      boxes_[f] = Letterbox(work.cluster.value > 1, work.cluster.remainder(pair),
+                            place + line * line_bytes(work.head_blocks),
+                            ring.delivered() - ring.part * work.part_bytes);
     }
   }
 
   __device__ __forceinline__ void finish(const float4 (&sums)[Fragments], float lift) const {
     const WarpgroupWork& work = ring_.work;
-    const Divisor cluster = work.cluster;
     const Columns columns = ring_.columns;
+    const bool clustered = work.cluster.value > 1;
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) {
-      if (columns.first + 8 * f + ring_.lane % 4 * 2 < columns.end)
-        boxes_[f].post(cluster.value > 1, sums[f]);
+      if (columns.first + 8 * f + ring_.lane % 4 * 2 < columns.end) boxes_[f].post(clustered, sums[f]);
     }
 
-    const int slices = 8 * ring_.blocks, count = 2 * owned_pairs(ring_), own = ring_.part * work.part_bytes;
-    int i = threadIdx.x >> (__ffs(slices) - 1);
+    const int slices = 8 * work.head_blocks, shift = __ffs(slices) - 1, count = owned_pairs(ring_);
+    const int own = ring_.part * work.part_bytes, first_block = ring_.first_block & -work.head_blocks;
+    int i = threadIdx.x >> shift;
     const auto wait = [&] {
-      cluster.value > 1 ? ptx::barrier_wait(ring_.delivered() - own, 0)
-                        : ptx::sync_threads(ring_.consumers());
+      clustered ? ptx::barrier_wait(ring_.delivered() - own, 0) : ptx::sync_threads(ring_.consumers());
     };
     if (ptx::uniform(i) >= count) return wait();
-    const StagedSlice slice(ring_.p, heads_, 8 * ring_.first_block + (threadIdx.x & (slices - 1)));
-    const auto fetch = [&](int i) {
-      return slice.fetch_column(columns.first + 2 * (i / 2 * cluster.value + ring_.rank) + i % 2,
-                                columns.end);
+    const StagedSlice slice(ring_.p, heads_, 8 * first_block + (threadIdx.x & (slices - 1)),
+                            kBlockN * first_block);
+    HeadSlice::Row rows[2];
+    const auto fetch = [&] {
+      slice.fetch_pair(rows, columns.first + 2 * (i * work.cluster.value + rank(ring_)), columns.end);
     };
-    HeadSlice::Row rows[] = {fetch(i)};
+    fetch();
     wait();
 #pragma unroll 1
     while (true) {
-      const int line = line_bytes(ring_.blocks);
-      const uint32_t lines = ring_.inbox - own + min(i, count - 1) / 2 * cluster.value * line;
-      float4 values[1][2];
-      slice.project(values[0], i, kBlockN * ring_.first_block, work.segments.value, lift, [&](int s) {
-        return lines + cluster.quotient(s) * work.part_bytes + cluster.remainder(s) * line;
+      const int line = line_bytes(work.head_blocks);
+      const uint32_t lines = ring_.inbox - own + min(i, count - 1) * work.splitters.value * line;
+      float4 values[2][2];
+      slice.project(values, work.segments.value, lift, [&](int s) {
+        return lines + work.splitters.quotient(s) * work.part_bytes + work.splitters.remainder(s) * line;
       });
       slice.finish(rows, values);
-      if (ptx::uniform(i += 16 * work.parts.value) >= count) return;
-      rows[0] = fetch(i);
+      if (ptx::uniform(i += ring_.consumers() >> shift) >= count) return;
+      fetch();
     }
   }
 
  private:
+  static __device__ int rank(const Ring& ring) { return ring.work.cluster.remainder(blockIdx.x); }
+
   static __device__ int owned_pairs(const Ring& ring) {
     const int pairs = (ring.columns.end - ring.columns.first + 1) / 2;
-    return ring.work.cluster.quotient(pairs - ring.rank + ring.work.cluster.value - 1);
+    return ring.work.cluster.quotient(pairs - rank(ring) + ring.work.cluster.value - 1);
   }
 
   const Ring& ring_;

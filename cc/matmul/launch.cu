@@ -25,11 +25,12 @@ __global__ void split_kernel(Floats x, uint2* terms, int fours) {
 __global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
   extern __shared__ float sums[];
   ptx::let_next_kernel_start();
-  for (int at = 16 * threadIdx.x; at < k; at += 16 * blockDim.x) ptx::touch(norm.gain.from(at).data);
+  const uint32_t touched = ptx::touch(norm.gain.from(min(16 * threadIdx.x, k - 1)).data);
   ptx::wait_for_previous_kernel();
   x = x.from(int64_t{blockIdx.x} * k), out += int64_t{blockIdx.x} * k / 8;
   sum_squares(x, 1, k, sums, threadIdx.x / 32, blockDim.x / 32);
   __syncthreads();
+  ptx::discard(touched);
   const float factor = inverse_rms(norm, 0, k, sums);
   for (int at = 8 * threadIdx.x; at < k; at += 8 * blockDim.x)
     out[at / 8] = normalize(x, norm, 0, k, at, factor);
@@ -109,7 +110,9 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
   }
 
   const CUtensorMap x =
-      p.source == Source::kCopied ? describe_activations(p, p.span / plan.sharers) : CUtensorMap{};
+      p.source == Source::kCopied
+          ? describe_activations(p, plan.kernel == Kernel::kWide ? p.span / plan.sharers : p.span)
+          : CUtensorMap{};
   const NoHeads none;
   const void* epilogue = heads ? static_cast<const void*>(heads) : &none;
   if (plan.kernel == Kernel::kWide) {
@@ -128,10 +131,12 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
   }
 
   const WarpgroupWork work = {segment_chunks,
-                              Runs::of(ceil_div(p.n, kBlockN), plan.groups),
+                              Runs::of(ceil_div(p.n, kBlockN), plan.groups * plan.sharers),
                               Divisor::of(plan.segments),
                               Divisor::of(plan.parts),
+                              Divisor::of(plan.splitters()),
                               Divisor::of(plan.cluster()),
+                              problem.head_dim / kBlockN,
                               chunks,
                               plan.stages,
                               slots(problem, plan),

@@ -18,8 +18,8 @@ Params from_row(Params p, int64_t row) {
 
 Heads from_row(Heads heads, int64_t row) {
   heads.out[0] = heads.out[0].from(row * heads.first[1]);
-  heads.cos = heads.cos.from(row * heads.head_dim / 2), heads.sin = heads.sin.from(row * heads.head_dim / 2);
-  heads.slots = static_cast<const uint8_t*>(heads.slots) + row * heads.slot_bytes;
+  if (heads.cos) heads.cos += row * heads.head_dim / 2, heads.sin += row * heads.head_dim / 2;
+  heads.slots += row * heads.slot_words;
   return heads;
 }
 

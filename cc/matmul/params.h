@@ -60,10 +60,9 @@ struct Heads {
   Floats out[3];            // [rows, q_heads * head_dim], and the caches as [capacity, kv_heads * head_dim]
   const float* divisor[3];  // a scalar, or null
   Floats gain[3];           // [head_dim], for RMSNorm
-  Floats cos, sin;          // [rows, head_dim / 2]
-  const void* slots;        // [rows]
-  int64_t capacity;
-  int slot_bytes, head_dim;
+  const float *cos, *sin;   // [rows, head_dim / 2], or null
+  const uint32_t* slots;    // [rows, slot_words]
+  int capacity, slot_words, head_dim;
   float eps, mean;  // as in `Norm`
   bool joined;      // whether the three are parts of one weight
 

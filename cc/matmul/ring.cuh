@@ -20,7 +20,9 @@ namespace jax_nvfp4 {
 
 struct WarpgroupWork {
   Runs segment_chunks, group_blocks;
-  Divisor segments, parts, cluster;
+  Divisor segments, parts;
+  Divisor splitters, cluster;  // CTAs with the same outputs; and with the same head, for `fused_qkv`
+  int head_blocks;
   int chunks, stages, slots, early;
   int first_producer, producers;  // the warp, and how many each part has
   int weight_stage_bytes, inbox_bytes, part_bytes;
@@ -43,9 +45,9 @@ struct Ring {
   const int part = work.parts.remainder(unit);
   const int team = work.parts.quotient(unit);  // or which of the part's producers this is
 
-  const int group = work.cluster.quotient(blockIdx.x), rank = work.cluster.remainder(blockIdx.x);
+  const int group = work.splitters.quotient(blockIdx.x), splitter = work.splitters.remainder(blockIdx.x);
   // The longer segments come first, and so are spread over the cluster.
-  const int segment = part * work.cluster.value + rank, chunks = work.segment_chunks.size(segment);
+  const int segment = part * work.splitters.value + splitter, chunks = work.segment_chunks.size(segment);
   const int first_block = work.group_blocks.first(group), blocks = work.group_blocks.size(group);
   const Columns columns{p, int(blockIdx.y)};
 
@@ -138,8 +140,8 @@ struct Ring {
   __device__ __forceinline__ void normalize_activations() const {
     const int own = 4 * team + warp % 4, warps = 4 * blocks;
     const int first = first_chunk() * kChunkK, end = first + chunks * kChunkK;
-    for (int k = first + 16 * (32 * own + lane); k < min(end, p.k); k += 512 * warps)
-      ptx::touch(p.norm.gain.from(k).data);
+    const uint32_t touched =
+        ptx::touch(p.norm.gain.from(min(first + 16 * int(32 * own + lane), p.k - 1)).data);
     if (p.early) ptx::wait_for_previous_kernel();
     float* const sums =
         reinterpret_cast<float*>(ptx::shared_pointer(barriers - part * work.part_bytes + kBarrierBytes));
@@ -154,6 +156,7 @@ struct Ring {
             k < p.k ? normalize(p.x, p.norm, row, p.k, k, factor) : uint4{};
       }
     }
+    ptx::discard(touched);
     ptx::publish_to_tensor_cores();
     ptx::sync_threads(consumers());
   }

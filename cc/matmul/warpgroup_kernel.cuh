@@ -18,7 +18,7 @@
 namespace jax_nvfp4 {
 
 // Launched with a grid of (groups * cluster, column blocks). `Fused` is for `fused_qkv`, with a head per
-// group.
+// cluster.
 template <class Format, int Width, bool Fused>
 __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
     warpgroup_kernel(const __grid_constant__ Params p, const __grid_constant__ WarpgroupWork work,
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
   if (ring.team >= ring.blocks) return;
   if (work.cluster.value > 1) ptx::cluster_wait();  // every CTA has set up its barriers
   const int n = (ring.first_block + ring.team) * kBlockN + ring.warp % 4 * kTileN + ring.lane / 4 * 2;
-  warm_operands(p, heads, n, ring.columns);
+  const uint32_t touched = touch_operands(p, heads, n);
   if constexpr (Width == kWidestNorm) {
     if (p.source == Source::kNormalized) ring.normalize_activations();
   }
@@ -60,9 +60,11 @@ __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
   if constexpr (Width <= (Format::kGroupSteps || Format::kTerms > 1 ? 0 : 16)) {
     Exchange exchange(ring, heads, n);
     consume<Format, kTight, kEager>(cursor, ring.chunks, sums);
+    ptx::discard(touched);
     exchange.finish(sums, Format::kLift);
   } else {
     consume<Format, kTight, kEager>(cursor, ring.chunks, sums);
+    ptx::discard(touched);
     Exchange(ring, heads, n).finish(sums, Format::kLift);
   }
 #else

@@ -124,37 +124,27 @@ template <int Fragments>
 __device__ __forceinline__ void finish_heads(const Params& p, const Heads& heads, const WideTile& tile,
                                              int teams, uint32_t lines, const float4 (&sums)[Fragments],
                                              float lift) {
-  constexpr int kEach = kStagedColumns / 16;  // columns per thread
-  const int line = line_bytes(teams), own = threadIdx.x / 8 >> (teams - 1);
-  const StagedSlice slice(p, heads, 8 * tile.first_block + (threadIdx.x & (8 * teams - 1)));
+  static_assert(kStagedColumns == 2 * 16, "a thread takes one pair");
+  constexpr int kStaged = kStagedColumns / 8;
+  const int line = line_bytes(teams), pair = threadIdx.x / 8 >> (teams - 1);
+  const StagedSlice slice(p, heads, 8 * tile.first_block + (threadIdx.x & (8 * teams - 1)),
+                          kBlockN * tile.first_block);
   const Columns columns(p, tile.column_block);
-  HeadSlice::Row next[kEach];
-  const auto fetch = [&](int first) {
+  const uint32_t own = lines + threadIdx.x % 4 * line + threadIdx.x / 4 * 16;
+#pragma unroll 1
+  for (int first = 0; columns.first + 8 * first < columns.end; first += kStaged) {
+    HeadSlice::Row rows[2];
+    slice.fetch_pair(rows, columns.first + 8 * first + 2 * pair, columns.end);
+    ptx::sync_threads(128 * teams);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      next[i] = slice.fetch_column(columns.first + 8 * first + 16 * i + own, columns.end);
-  };
-  fetch(0);
-  for_groups<kStagedColumns / 8>(
-      sums, ceil_div(columns.end - columns.first, 8), [&](const auto& group, int first) {
-        ptx::sync_threads(128 * teams);
-#pragma unroll
-        for (int f = 0; f < kStagedColumns / 8; ++f) {
-          *reinterpret_cast<float4*>(ptx::shared_pointer(lines + (4 * f + threadIdx.x % 4) * line +
-                                                         threadIdx.x / 4 * 16)) = group[f];
-        }
-        ptx::sync_threads(128 * teams);
-        HeadSlice::Row rows[kEach];
-        float4 values[kEach][2];
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          rows[i] = next[i];
-          slice.project(values[i], own, kBlockN * tile.first_block, 1, lift,
-                        [&](int) { return lines + (8 * i + own / 2) * line; });
-        }
-        fetch(first + kStagedColumns / 8);
-        slice.finish(rows, values);
-      });
+    for (int f = 0; f < Fragments; ++f) {
+      ptx::store_shared_if(first == f / kStaged * kStaged, own + f % kStaged * 4 * line, sums[f]);
+    }
+    ptx::sync_threads(128 * teams);
+    float4 values[2][2];
+    slice.project(values, 1, lift, [&](int) { return lines + pair * line; });
+    slice.finish(rows, values);
+  }
 }
 
 // Launched with a CTA per SM. The widest has no registers for a total, and takes one segment only.

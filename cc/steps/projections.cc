@@ -64,12 +64,14 @@ void run_fused_qkv(const Step& step, Queue& queue) {
   const int n = heads.first[3];
 
   const int64_t rows = step.rows("slots", 1);
-  heads.slot_bytes = step.buffer("slots").type == Buffer::kI64 ? 8 : 4;
-  heads.slots = step.data("slots", {Buffer::kI32, Buffer::kI64}, rows, heads.slot_bytes);
+  heads.slot_words = step.buffer("slots").type == Buffer::kI64 ? 2 : 1;
+  heads.slots = static_cast<uint32_t*>(step.data("slots", {Buffer::kI32, Buffer::kI64}, rows, 4));
   heads.capacity = step.rows("k_out", kv_width, INT32_MAX);
   heads.eps = step.real("eps"), heads.mean = 1.0f / heads.head_dim;
-  heads.cos = step.floats("cos", rows * heads.head_dim / 2, 4, false);
-  heads.sin = step.floats("sin", rows * heads.head_dim / 2, 4, step.has("cos"));
+  if (step.has("cos")) {
+    heads.cos = static_cast<float*>(step.data("cos", {Buffer::kF32}, rows * heads.head_dim / 2, 16));
+    heads.sin = static_cast<float*>(step.data("sin", {Buffer::kF32}, rows * heads.head_dim / 2, 16));
+  }
   for (int kind = 0; kind < 3; ++kind) {
     heads.out[kind] =
         step.floats(kinds[kind] + "_out", (kind ? heads.capacity : rows) * widths[kind], 4, true, kAnyFloat);

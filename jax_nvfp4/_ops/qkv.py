@@ -180,7 +180,9 @@ def fused_qkv(
     if rope is not None:
         if not isinstance(rope, Sequence) or len(rope) != 2:
             raise TypeError(f"fused_qkv: rope is a {type(rope).__name__}; it must be a tuple of two arrays, (cos, sin)")
-        operands["cos"], operands["sin"] = rope
+        for name, part in zip(("cos", "sin"), map(jnp.asarray, rope), strict=True):
+            checks.dtype(f"fused_qkv: rope's {name}", part.dtype, checks.FLOATS)
+            operands[name] = part.astype(jnp.float32)
     if q_scale is not None:
         operands["q_scale"] = checks.scale("fused_qkv: q_scale", q_scale)
     eps = checks.positive("fused_qkv: eps", eps)
