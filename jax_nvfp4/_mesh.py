@@ -14,6 +14,8 @@ from jax_nvfp4._weight import QuantizedWeight
 AnyMesh = Mesh | AbstractMesh
 Axes = tuple[str, ...]
 """The mesh axes that split one axis of an array."""
+PARTIAL_SHARD_MAP_GATHERS = jax.__version_info__ < (0, 11, 2)
+"""Whether a `shard_map` over some axes of an explicit mesh gathers its operands over the others."""
 
 
 def refuse_automatic(caller: str, where: str) -> ValueError:
@@ -26,22 +28,14 @@ def refuse_automatic(caller: str, where: str) -> ValueError:
 def find(*operands: Any) -> AnyMesh | None:
     """The mesh that a call is on, unless there is none or `shard_map` has already split the operands."""
     mesh: AnyMesh = jax.sharding.get_abstract_mesh()
-    for leaf in jax.tree.leaves(operands):
-        if mesh.empty and isinstance(leaf, jax.Array):
-            sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else leaf.sharding
+    arrays = [leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array)]
+    for array in arrays:
+        if mesh.empty:
+            sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
             mesh = getattr(sharding, "mesh", mesh)
-    return mesh if automatic(mesh) or _has_axes_left(mesh) else None
-
-
-def _has_axes_left(mesh: AnyMesh) -> bool:
-    """Whether `shard_map` would split anything. It skips the axes that a `vmap` runs over, which only it can see."""
-    if not (_of_type(mesh, AxisType.Explicit) and mesh.manual_axes):
-        return bool(_of_type(mesh, AxisType.Explicit))
-    inside = []
-    jax.eval_shape(
-        jax.shard_map(lambda: inside.append(jax.sharding.get_abstract_mesh()), mesh=mesh, in_specs=(), out_specs=None)
-    )
-    return inside[0].manual_axes != mesh.manual_axes
+    if mesh.manual_axes:
+        return mesh if automatic(mesh) or any(split for array in arrays for split in axes(array)) else None
+    return mesh if automatic(mesh) or _of_type(mesh, AxisType.Explicit) else None
 
 
 def _of_type(mesh: AnyMesh, *kinds: AxisType) -> Axes:
@@ -145,10 +139,24 @@ def moved(mesh: AnyMesh, array: jax.Array, target: PartitionSpec) -> jax.Array:
     return jax.reshard(array, NamedSharding(mesh, target))
 
 
+def _refuse_gathered_on_entry(mesh: AnyMesh, operands: Any) -> None:
+    if not PARTIAL_SHARD_MAP_GATHERS or count(mesh, tuple(mesh.manual_axes)) == 1:
+        return
+    for path, array in jax.tree.leaves_with_path(operands):
+        name = jax.tree_util.keystr(path[-1:], simple=True)
+        if ("packed" in name or name in ("k", "a")) and any(count(mesh, split) > 1 for split in axes(array)):
+            raise ValueError(
+                f"a weight or cache, {jax.typeof(array)}, is split over a mesh axis that an enclosing shard_map or "
+                f"vmap leaves out, and jax {jax.__version__} would gather it. Use one shard_map over the whole mesh, "
+                "or jax 0.11.2 or later"
+            )
+
+
 def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, **operands: tuple[Any, Any]) -> Any:
     """Calls `function` on the shards of each `name=(pytree, its specs)` whose pytree is not `None`."""
     given = {name: value for name, (value, _) in operands.items() if value is not None}
     specs = {name: operands[name][1] for name in given}
+    _refuse_gathered_on_entry(mesh, given)
     given = jax.tree.map(
         lambda target, tree: jax.tree.map(lambda array: moved(mesh, array, target), tree), specs, given
     )

@@ -1,5 +1,6 @@
 """Weights and caches split over several CPU devices, and over one GPU."""
 
+import contextlib
 import functools
 import re
 import socket
@@ -19,6 +20,7 @@ from oracle import activations, bits, random_weight, relative_error
 
 import jax_nvfp4
 from jax_nvfp4 import PagedKVCache, chain, matmul, shard
+from jax_nvfp4._mesh import PARTIAL_SHARD_MAP_GATHERS
 
 COLUMNS, ROWS, HEADS = P(None, "tp"), P("tp", None), P(None, None, "tp")
 
@@ -47,6 +49,12 @@ def run(function, *arguments):
     compiled = jax.jit(function).lower(*arguments).compile()
     found = re.findall(r"= \(?(\w+)\[.* (all-[a-z-]+|reduce-scatter|collective-permute)\(", compiled.as_text())
     return compiled(*arguments), [f"{name} {dtype}" for dtype, name in found]
+
+
+def refused_where_jax_would_gather():
+    if PARTIAL_SHARD_MAP_GATHERS:
+        return pytest.raises(ValueError, match="Use one shard_map over the whole mesh")
+    return contextlib.nullcontext()
 
 
 @functools.cache
@@ -154,17 +162,14 @@ def test_transforms_on_an_explicit_mesh(mesh):
     x = activations((4, 96), "f4")
 
     @jax.jit
-    def transformed(x, by_inputs, by_layer):
+    def transformed(x, stack):
         def scanned(x):
-            return jax.lax.scan(lambda x, w: (x @ w, None), x, by_inputs)[0]
+            return jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0]
 
-        rows = jax.vmap(scanned)(x)
-        experts = jax.vmap(matmul, (None, 0))(jax.reshard(x, P()), by_layer)
-        return rows, jax.vjp(scanned, x)[1](x)[0], experts
+        return jax.vmap(scanned)(x), jax.vjp(scanned, x)[1](x)[0], jax.vmap(matmul, (None, 0))(x, stack)
 
-    arguments = on(mesh, x, P("dp")), on(mesh, stack, P(None, "tp", None)), on(mesh, stack, P("dp", None, "tp"))
     with jax.set_mesh(mesh):
-        results = transformed(*arguments)
+        results = transformed(on(mesh, x, P("dp")), shard(stack, P(None, "tp", None)))
     for got, want in zip(results, (x @ a @ b, x @ (a @ b).T, np.stack([x @ a, x @ b])), strict=True):
         assert relative_error(got, want) <= 1e-4
 
@@ -179,9 +184,23 @@ def test_vmap_over_a_split_axis_keeps_it_split_and_chained(names):
     with jax.set_mesh(mesh):
         got, collectives = run(mapped, *arguments)
         gradient = jax.jit(jax.grad(lambda *arguments: mapped(*arguments).sum()))(*arguments)
-        assert relative_error(got, x @ a @ b) <= 1e-4 and collectives == ["all-reduce f32"] * bool(tp)
+        assert relative_error(got, x @ a @ b) <= 1e-4
+        assert collectives == ["all-reduce f32"] * bool(tp) or (tp and PARTIAL_SHARD_MAP_GATHERS)
+        assert "all-gather u32" not in collectives
         assert relative_error(gradient, np.ones((4, 37)) @ (a @ b).T) <= 1e-4
         assert oracle.cuda_calls(mapped, *arguments) == ["chain"]
+
+
+@pytest.mark.parametrize("inner_shard_map", [False, True])
+def test_vmap_over_split_experts_gathers_nothing(inner_shard_map, mesh):
+    weights, dense = zip(*(random_weight("nvfp4", 96, 96, seed) for seed in (0, 1)), strict=True)
+    stack, x = jax.tree.map(lambda *leaves: np.stack(leaves), *weights), activations((4, 96), "f4")
+    expert = functools.partial(matmul, x)
+    if inner_shard_map:
+        expert = jax.shard_map(expert, in_specs=(specs(on(mesh, weights[0], COLUMNS)),), out_specs=COLUMNS)
+    with jax.set_mesh(mesh), refused_where_jax_would_gather():
+        got, collectives = run(jax.vmap(expert), shard(stack, P("dp", None, "tp")))
+        assert relative_error(got, x @ np.stack(dense)) <= 5e-5 and not collectives
 
 
 def test_fresh_weights_are_placed_under_jit(mesh):
@@ -221,7 +240,7 @@ def test_shard_map_over_some_axes_of_an_explicit_mesh(mesh):
     x = activations((4, 80), "f4")
     arguments = on(mesh, x, P("dp")), on(mesh, up, COLUMNS), on(mesh, down, ROWS)
     mapped = jax.shard_map(chain(mlp), in_specs=(P("dp"), P(), P()), out_specs=P("dp"), axis_names={"dp"})
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), refused_where_jax_would_gather():
         got, found = run(mapped, *arguments)
         gradient = jax.jit(jax.grad(lambda *arguments: mapped(*arguments).sum()))(*arguments)
         assert relative_error(got, x @ a @ b) <= 1e-4 and found == ["all-reduce f32"]
