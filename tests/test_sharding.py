@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import socket
 import subprocess
@@ -13,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-import tensor_parallel
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 from oracle import activations, bits, random_weight, relative_error
 
 import jax_nvfp4
+import tensor_parallel
 from jax_nvfp4 import PagedKVCache, chain, matmul, shard
 from jax_nvfp4._mesh import PARTIAL_SHARD_MAP_GATHERS
 
@@ -354,7 +355,7 @@ def test_attention_inside_shard_map():
 
 
 def test_attention_refuses_other_splits(mesh):
-    x, qkv, bias, out, cache = attention_inputs(mesh)
+    x, qkv, bias, out, _ = attention_inputs(mesh)
     joined = on(mesh, attention_case()[0][1], COLUMNS)
     with jax.set_mesh(mesh):
         for weights, spec, message in (
@@ -393,8 +394,11 @@ def test_two_processes():
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     script = Path(__file__).with_name("one_of_two_processes.py")
+    paths = [str(Path(jax_nvfp4.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     processes = [
-        subprocess.Popen([sys.executable, script, address, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)
+        subprocess.Popen([sys.executable, script, address, str(rank)], stdout=subprocess.PIPE, env=environment)
+        for rank in (0, 1)
     ]
     try:
         outputs = [process.communicate(timeout=240)[0] for process in processes]

@@ -15,6 +15,10 @@ from jax_nvfp4 import chain, matmul
 from jax_nvfp4._ops import backward
 
 K, N = 144, 70
+UNCHECKED = [
+    jax.export.DisabledSafetyCheck.custom_call(f"jax_nvfp4_{name}")
+    for name in ("matmul", "fused_qkv", "paged_attention", "chain")
+]
 
 
 def smoothed_weight():
@@ -206,12 +210,6 @@ def test_export_with_a_symbolic_batch(implementation):
         x = activations((rows, 80), "float32")
         for got, want in zip(exported.call(x, w), (x @ matrix, x @ matrix @ matrix.T), strict=True):
             assert relative_error(got, want) <= 1e-4
-
-
-UNCHECKED = [
-    jax.export.DisabledSafetyCheck.custom_call(f"jax_nvfp4_{name}")
-    for name in ("matmul", "fused_qkv", "paged_attention", "chain")
-]
 
 
 def test_a_decode_step_exports_for_cuda_and_serializes():
