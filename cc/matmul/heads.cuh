@@ -26,13 +26,15 @@ __device__ __forceinline__ const uint8_t* block_address(const Params& p, const M
   return packed + uint64_t{uint32_t(block * chunks)} * block_bytes;
 }
 
+// The rows' work has almost no branches: a tile's epilogue is not overlapped, and has too few warps to hide
+// them.
 class HeadSlice {
  public:
   // What differs from row to row.
   struct Row {
-    uint4 cos, sin;
-    int64_t slot;
-    int index;  // negative where there is no such row
+    float4 cos, sin;
+    uint2 slot;  // or the row itself, for Q
+    bool exists;
   };
 
   // Slices are numbered through all heads. One past the last head stores nothing.
@@ -40,66 +42,100 @@ class HeadSlice {
       : heads_(heads),
         half_(heads.head_dim / 2),
         feature_(4 * slice & (half_ - 1)),
-        exists_(8 * slice < heads.first[3]),
-        output_((exists_ ? 8 * slice & -heads.head_dim : 0) + feature_),
-        kind_(heads.kind_of(output_)) {
+        output_((8 * slice < heads.first[3] ? 8 * slice & -heads.head_dim : 0) + feature_),
+        kind_(heads.kind_of(output_)),
+        limit_(8 * slice >= heads.first[3] ? 0
+               : kind_                     ? heads.capacity
+                                           : INT32_MAX) {
     const Floats gain = heads.gain[kind_];
-    if (gain) gain_[0] = fetch_four(gain, feature_), gain_[1] = fetch_four(gain, feature_ + half_);
-    if (heads.divisor[kind_]) divisor_ = *heads.divisor[kind_];
+    uint4 bits[2] = {};
+    if (gain) bits[0] = fetch_four(gain, feature_), bits[1] = fetch_four(gain, feature_ + half_);
+    const float divisor = heads.divisor[kind_] ? *heads.divisor[kind_] : 1;
+    out_ = heads.out[kind_].from(output_in_kind(0));
+    pitch_ = (heads.first[kind_ + 1] - heads.first[kind_]) * bytes_of(out_.dtype);
+    normalizes_ = bool(gain), turns_ = heads.cos && kind_ < 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) gain_[i] = gain ? widen_four(bits[i], gain.dtype) : float4{1, 1, 1, 1};
+    inverse_ = __frcp_rn(divisor);
   }
 
   __device__ int kind() const { return kind_; }
   __device__ int output(int half) const { return output_ + half * half_; }
   __device__ int output_in_kind(int half) const { return output(half) - heads_.first[kind_]; }
 
-  __device__ __forceinline__ Row fetch(int row, bool exists) const {
-    Row result = {{}, {}, row, exists && exists_ ? row : -1};
-    if (result.index < 0) return result;
-    if (heads_.cos && kind_ < 2) {
-      result.cos = fetch_four(heads_.cos, int64_t{row} * half_ + feature_);
-      result.sin = fetch_four(heads_.sin, int64_t{row} * half_ + feature_);
-    }
-    if (kind_ > 0) {
-      result.slot = heads_.slot_bytes == 8 ? static_cast<const int64_t*>(heads_.slots)[row]
-                                           : static_cast<const int32_t*>(heads_.slots)[row];
-    }
+  __device__ __forceinline__ Row fetch(uint32_t row, bool exists) const {
+    Row result = {{}, {}, {row, 0}, exists};
+    const uint32_t at = (row * half_ + feature_) / 4;
+    ptx::load_if(exists && turns_, result.cos, reinterpret_cast<const float4*>(heads_.cos) + at);
+    ptx::load_if(exists && turns_, result.sin, reinterpret_cast<const float4*>(heads_.sin) + at);
+    const uint32_t* slot = heads_.slots + row * heads_.slot_words;
+    ptx::load_if(exists && kind_ > 0, result.slot.x, slot);
+    ptx::load_if(exists && kind_ > 0 && heads_.slot_words == 2, result.slot.y, slot + 1);
     return result;
   }
 
-  // Whole warps call this.
-  __device__ __forceinline__ void finish(const Row& row, float4 low, float4 high) const {
-    const float squares = sum_over_lanes(add_squares(add_squares(0, low), high), half_ / 4);
-    if (const Floats gain = heads_.gain[kind_]) {
-      const float factor = rsqrtf(fmaf(squares, __frcp_rn(heads_.head_dim), heads_.eps));
-      low = times(times(low, factor), widen_four(gain_[0], gain.dtype));
-      high = times(times(high, factor), widen_four(gain_[1], gain.dtype));
+  // Whole warps call this. Rows go together, so that their chains of dependent instructions overlap.
+  template <int Count>
+  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2]) const {
+    float squares[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      squares[i] = __fadd_rn(add_squares(0, values[i][0]), add_squares(0, values[i][1]));
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+#pragma unroll
+      for (float& sum : squares) {
+        const float other = __shfl_xor_sync(0xFFFFFFFF, sum, distance);
+        if (distance < 8 || 4 * distance < half_) sum = __fadd_rn(sum, other);
+      }
     }
-    if (heads_.cos && kind_ < 2) {
-      const float4 cos = widen_four(row.cos, heads_.cos.dtype), sin = widen_four(row.sin, heads_.sin.dtype);
-      const float4 turned = times_plus(low, cos, times(times(high, sin), -1));
-      high = times_plus(high, cos, times(low, sin)), low = turned;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const float factor = normalizes_ ? ptx::inverse_root(fmaf(squares[i], heads_.mean, heads_.eps)) : 1;
+      float4 low = times(times(values[i][0], factor), gain_[0]),
+             high = times(times(values[i][1], factor), gain_[1]);
+      if (turns_) {
+        const float4 cos = rows[i].cos, sin = rows[i].sin;
+        const float4 turned = times_plus(low, cos, times(high, {-sin.x, -sin.y, -sin.z, -sin.w}));
+        high = times_plus(high, cos, times(low, sin)), low = turned;
+      }
+      values[i][0] = times(low, inverse_), values[i][1] = times(high, inverse_);
     }
-    if (row.index < 0 || (kind_ > 0 && uint64_t(row.slot) >= uint64_t(heads_.capacity))) return;
-    const int64_t at = row.slot * (heads_.first[kind_ + 1] - heads_.first[kind_]) + output_in_kind(0);
-    const float inverse = __frcp_rn(divisor_);
-    store_four(heads_.out[kind_], at, times(low, inverse));
-    store_four(heads_.out[kind_], at + half_, times(high, inverse));
+    out_.dtype == Dtype::kE4M3   ? store<Dtype::kE4M3>(rows, values)
+    : out_.dtype == Dtype::kBf16 ? store<Dtype::kBf16>(rows, values)
+    : out_.dtype == Dtype::kF16  ? store<Dtype::kF16>(rows, values)
+                                 : store<Dtype::kF32>(rows, values);
   }
 
  private:
+  template <Dtype Type, int Count>
+  __device__ __forceinline__ void store(const Row (&rows)[Count], const float4 (&values)[Count][2]) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      uint8_t* const to = static_cast<uint8_t*>(out_.data) + uint64_t{rows[i].slot.x} * pitch_;
+      if (rows[i].exists & (rows[i].slot.x < limit_) & (rows[i].slot.y == 0)) {
+        store_four({to, Type}, 0, values[i][0]),
+            store_four({to + half_ * bytes_of(Type), Type}, 0, values[i][1]);
+      }
+    }
+  }
+
   const Heads& heads_;
-  const int half_, feature_;
-  const bool exists_;
-  const int output_, kind_;
-  uint4 gain_[2] = {};
-  float divisor_ = 1;
+  const int half_, feature_, output_, kind_;
+  const uint32_t limit_;  // of the slots
+  Floats out_;
+  uint32_t pitch_;  // in bytes
+  bool normalizes_, turns_;
+  float4 gain_[2];
+  float inverse_;
 };
 
-// A slice that takes a matmul's sums from shared memory. There, a pair of columns is a line of `line_bytes`,
-// which holds the lanes' shares of fragments in the order of their outputs.
+// A slice that takes a matmul's sums from shared memory, two columns at a time. There, such a pair is a line
+// of `line_bytes`, which holds the lanes' shares of fragments in the order of their outputs.
 class StagedSlice : public HeadSlice {
  public:
-  __device__ __forceinline__ StagedSlice(const Params& p, const Heads& heads, int slice)
+  // The lines start at `first_output`.
+  __device__ __forceinline__ StagedSlice(const Params& p, const Heads& heads, int slice, int first_output)
       : HeadSlice(heads, slice), p_(p) {
     const Matrix& w = heads.w[kind()];
 #pragma unroll
@@ -109,49 +145,64 @@ class StagedSlice : public HeadSlice {
       } else {
         scale_[half] = {*w.scale, *w.scale, *w.scale, *w.scale};
       }
-      if (p.bias) bias_[half] = fetch_four(p.bias, output(half));
+      if (p.bias) bias_[half] = widen_four(fetch_four(p.bias, output(half)), p.bias.dtype);
+      offset_[half] = 8 * max(output(half) - first_output, 0);
     }
   }
 
-  __device__ __forceinline__ Row fetch_column(int column, bool wanted = true) const {
-    return fetch(column >> p_.paired, wanted && column < p_.columns && !(p_.paired && column % 2));
+  __device__ __forceinline__ void fetch_pair(Row (&rows)[2], int column, int end) const {
+    rows[0] = fetch(column >> p_.paired, column < end);
+    rows[1] = fetch(column + 1, column + 1 < end && !p_.paired);
   }
 
-  // `line(segment)` is the shared address of the column's line, which starts at the output `first_output`.
+  // `line(segment)` is the shared address of the pair's line.
   template <class Line>
-  __device__ __forceinline__ void finish_column(const Row& row, int column, int first_output, int segments,
-                                                float lift, Line line) const {
-    float4 halves[2];
+  __device__ __forceinline__ void project(float4 (&values)[2][2], int segments, float lift, Line line) const {
+    float4 sums[4];
+    const auto share = [&](uint32_t from, int i) {
+      return *reinterpret_cast<const float4*>(ptx::shared_pointer(from + offset_[i / 2] + i % 2 * 16));
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = share(line(0), i);
+#pragma unroll 1
+    for (int segment = 1; segment < segments; ++segment) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = add(sums[i], share(line(segment), i));
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int offset = 8 * max(output(half) - first_output, 0);
-      const auto shares = [&](int segment, int i) {
-        return *reinterpret_cast<const float4*>(ptx::shared_pointer(line(segment) + offset + 16 * i));
-      };
-      float4 a = shares(0, 0), b = shares(0, 1);
-#pragma unroll 2
-      for (int segment = 1; segment < segments; ++segment)
-        a = add(a, shares(segment, 0)), b = add(b, shares(segment, 1));
-      const float4 even = {a.x, a.z, b.x, b.z}, odd = {a.y, a.w, b.y, b.w};
-      const float4 sums = p_.paired ? add(even, odd) : column % 2 ? odd : even;
-      halves[half] = times_plus(times(sums, lift), scale_[half], widen_four(bias_[half], p_.bias.dtype));
+      const float4 a = sums[2 * half], b = sums[2 * half + 1], even = {a.x, a.z, b.x, b.z},
+                   odd = {a.y, a.w, b.y, b.w};
+      const float4 rows[] = {p_.paired ? add(even, odd) : even, odd};
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        values[i][half] = times_plus(lift == 1 ? rows[i] : times(rows[i], lift), scale_[half], bias_[half]);
     }
-    finish(row, halves[0], halves[1]);
   }
 
  private:
   const Params& p_;
-  float4 scale_[2];
-  uint4 bias_[2] = {};
+  float4 scale_[2], bias_[2] = {};
+  uint32_t offset_[2];
 };
 
-// Starts a slice's own operands on their way from memory, without holding registers for them.
-__device__ __forceinline__ void warm_slice(const Params& p, const Heads& heads, int output) {
-  const int kind = heads.kind_of(output);
-  ptx::touch(heads.w[kind].scale + heads.w[kind].scale_per_output * (output - heads.first[kind]));
-  if (heads.divisor[kind]) ptx::touch(heads.divisor[kind]);
-  if (heads.gain[kind]) ptx::touch(heads.gain[kind].from(output & (heads.head_dim - 1)).data);
-  if (p.bias) ptx::touch(p.bias.from(output).data);
+// Starts the epilogue's operands on their way from memory, for one register. The four lanes of a quad have
+// the same `output`, and take one each.
+__device__ __forceinline__ uint32_t touch_operands(const Params& p, const NoHeads&, int output) {
+  output = min(output, p.n - 1);
+  return ptx::touch(threadIdx.x % 2 && p.bias ? p.bias.from(output).data
+                                              : p.w.scale + p.w.scale_per_output * output);
+}
+
+__device__ __forceinline__ uint32_t touch_operands(const Params& p, const Heads& heads, int output) {
+  const int kind = heads.kind_of(output), which = threadIdx.x % 4;
+  const void* optional = which == 1   ? heads.divisor[kind]
+                         : which == 2 ? heads.gain[kind].from(output & (heads.head_dim - 1)).data
+                         : which == 3 ? p.bias.from(output).data
+                                      : nullptr;
+  return ptx::touch(optional ? optional
+                             : heads.w[kind].scale +
+                                   heads.w[kind].scale_per_output * (output - heads.first[kind]));
 }
 
 }  // namespace jax_nvfp4

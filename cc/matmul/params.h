@@ -46,6 +46,8 @@ struct Params {
 
   // The launcher sets the rest.
   int columns;  // of the MMA
+  int span;     // columns per CTA
+  bool singly;  // whether a lane's two outputs are not one aligned pair in `out`
   bool paired;  // whether each row is two adjacent columns
   bool early;   // whether the kernel may start before `x` is ready
   Source source;
@@ -58,12 +60,11 @@ struct Heads {
   Floats out[3];            // [rows, q_heads * head_dim], and the caches as [capacity, kv_heads * head_dim]
   const float* divisor[3];  // a scalar, or null
   Floats gain[3];           // [head_dim], for RMSNorm
-  Floats cos, sin;          // [rows, head_dim / 2]
-  const void* slots;        // [rows]
-  int64_t capacity;
-  int slot_bytes, head_dim;
-  float eps;
-  bool joined;  // whether the three are parts of one weight
+  const float *cos, *sin;   // [rows, head_dim / 2], or null
+  const uint32_t* slots;    // [rows, slot_words]
+  int capacity, slot_words, head_dim;
+  float eps, mean;  // as in `Norm`
+  bool joined;      // whether the three are parts of one weight
 
   constexpr int kind_of(int output) const { return (output >= first[1]) + (output >= first[2]); }
 };
