@@ -220,6 +220,37 @@ def _quantize(rows: list[Row]) -> Iterator[str]:
     )
 
 
+def _model(figures: dict[str, Any], h200: bool) -> Iterator[str]:
+    yield "## A model of Qwen3-8B's shape"
+    yield "Wall-clock milliseconds, with NVFP4 weights, an FP8 cache, 1,024 tokens of context and greedy sampling."
+    if figures["errors"]:
+        yield f"**These parts failed:** {figures['errors']}"
+        return
+    steps = {"1": 1.95, "8": 2.3, "64": 5.0} if h200 else {"1": 2.3, "8": 2.7, "64": 5.8}
+    plain = figures["bf16"]
+    times = [
+        (f"A step of {count}", figures["step_ms"][count], most, plain["step_ms"][count])
+        for count, most in steps.items()
+    ]
+    times.append(("Prefill of 1,024 tokens, and one step", figures["prefill_ms"], 45, plain["prefill_ms"]))
+    yield _table(
+        ["", "Ours", "Target", "Plain bf16 JAX"],
+        [[name, _mark(ours, ours <= most), str(most), f"{peer:.2f}"] for name, ours, most, peer in times],
+    )
+    others = [
+        ("Seconds to load", figures["load_s"], 30),
+        ("Seconds to compile a step", figures["compile_s"], 60),
+        ("Memory in decode over weights and cache, at most", max(figures["memory_ratio"].values()), 1.1),
+    ]
+    yield _table(["", "Ours", "Target"], [[name, _mark(ours, ours <= most), str(most)] for name, ours, most in others])
+    yield "A step's microseconds under the profiler. Kernels overlap, so each has the time since the last one ended."
+    profiles = figures["kernel_us"]
+    names = dict.fromkeys(name for profile in profiles.values() for name in profile)
+    yield _table(
+        ["Sequences", *profiles], [[name, *(profile.get(name, "") for profile in profiles.values())] for name in names]
+    )
+
+
 def tables(results: dict[str, Any]) -> str:
     h200 = "H200" in results["card"]
     suites: dict[str, list[Row]] = {}
@@ -250,4 +281,6 @@ def tables(results: dict[str, Any]) -> str:
     }
     for suite, section in sections.items():
         parts += section(suites[suite]) if suite in suites else []
+    if "model" in results:
+        parts += _model(results["model"], h200)
     return "\n\n".join(parts) + "\n"

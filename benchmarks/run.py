@@ -13,6 +13,7 @@ from typing import Any
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
 
 import jax
+import model
 import report
 from cells import SUITES, Cell, cells
 from chart import draw
@@ -79,15 +80,18 @@ def update(path: Path, suites: list[str], peers: list[str]) -> None:
     every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
     for suite in suites:
         start = time.perf_counter()
-        measured = measure([cell for cell in every if cell.suite == suite], peers, limits)
-        results["cells"] = [row for row in results["cells"] if row["suite"] != suite] + measured
+        if suite == "model":
+            results["model"] = model.measure()
+        else:
+            measured = measure([cell for cell in every if cell.suite == suite], peers, limits)
+            results["cells"] = [row for row in results["cells"] if row["suite"] != suite] + measured
         save(results, path)
-        print(f"{suite}: {len(measured)} cells in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        print(f"{suite}:  {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model"), default=(*SUITES, "model"))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")

@@ -18,15 +18,22 @@ def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
     passes = walks(cell) if contender in ("ours", "matmul") else 1
     call = jax.jit(work.call)
 
-    def whole(inputs: list[Any], operands: list[Any], state: Any) -> Any:
+    @jax.jit
+    def walk(inputs: Any, operands: list[Any], state: Any) -> tuple[jax.Array, Any]:
         results = []
-        for own in inputs:
-            for operand in operands:
-                result, state = call(own, operand, state)
-                results.append(result)
+        for operand in operands:
+            result, state = call(inputs, operand, state)
+            results.append(result)
         # XLA drops a call whose result is unused, and would compute only the used part of its own dot.
         results = jax.lax.optimization_barrier(results)
-        return jnp.concatenate([jax.lax.slice(one, (0,) * one.ndim, (1,) * one.ndim) for one in results]).sum(), state
+        return jnp.concatenate([jax.lax.slice(one, (0,) * one.ndim, (1,) * one.ndim) for one in results]), state
+
+    def whole(inputs: list[Any], operands: list[Any], state: Any) -> Any:
+        samples = []
+        for own in inputs:
+            sample, state = walk(own, operands, state)
+            samples.append(sample)
+        return jnp.concatenate(samples).sum(), state
 
     compiled = jax.jit(whole).lower([work.inputs] * passes, [work.operand] * count, work.state).compile()
 

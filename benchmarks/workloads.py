@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -51,13 +52,16 @@ def file_bytes(format: str, n: int, k: int) -> int:
     return n * k // inputs * size
 
 
+_LOCKS: dict[object, threading.Lock] = {}  # so that cells which compile together share a weight
+
+
 @functools.cache
-def random_weight(format: str, n: int, k: int) -> jax_nvfp4.QuantizedWeight:
+def _random_weight(format: str, n: int, k: int) -> jax_nvfp4.QuantizedWeight:
     """Random codes and finite scales. Zeros would draw less power, and so run faster than real weights."""
     rng = np.random.default_rng(0)
 
-    def tall(rows: np.ndarray) -> np.ndarray:
-        return np.resize(rows, (n, rows.shape[1]))
+    def tall(rows: np.ndarray) -> jax.Array:
+        return jnp.asarray(rows)[np.arange(n) % len(rows)]
 
     def data(columns: int, low: int = 0, high: int = 256) -> np.ndarray:
         return rng.integers(low, high, (256, columns), dtype=np.uint8)
@@ -68,11 +72,16 @@ def random_weight(format: str, n: int, k: int) -> jax_nvfp4.QuantizedWeight:
         return jax_nvfp4.from_fp8(tall(data(k, 0, 0x7F) | data(k) & 0x80), 1e-4)
     if format in ("bf16", "f16"):
         rows = rng.normal(size=(256, k)).astype("bfloat16" if format == "bf16" else "float16")
-        return jax_nvfp4.quantize(jnp.asarray(tall(rows)).T, format)
+        return jax_nvfp4.quantize(tall(rows).T, format)
     kind = TYPES[format]
     blocks = data(k // kind.inputs * kind.size).reshape(256, -1, kind.size)
     blocks[..., list(kind.exponents)] = 0x78 if format == "MXFP4" else 0x1C
     return jax_nvfp4.from_gguf(tall(blocks.reshape(256, -1)), format)
+
+
+def random_weight(format: str, n: int, k: int) -> jax_nvfp4.QuantizedWeight:
+    with _LOCKS.setdefault((format, n, k), threading.Lock()):
+        return _random_weight(format, n, k)
 
 
 def _plain_values(codes: jax.Array, scales: jax.Array) -> jax.Array:

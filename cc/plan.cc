@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <set>
@@ -99,22 +100,22 @@ std::optional<Plan> fastest(const Problem& problem, const Gpu& gpu, int segments
   return best;
 }
 
-// A split serves every row count. Few rows matter most, and many would rather have few segments.
+// A split serves every row count. Few rows matter most, but many would rather have few segments, and only one
+// allows the widest tile.
 int search_segments(int n, int k, int tile_bytes) {
-  constexpr struct {
-    int rows;
-    double weight;
-  } kUses[] = {{8, 1}, {64, 0.15}, {2048, 0.005}};
+  constexpr double kWeightOf64Rows = 0.04, kMostLossAt64Rows = 1.2, kGainOverOne = 1.02;
   int best = std::min(ceil_div(k, kChunkK), kMaxSegments);
-  double least = 0;
+  double least = INFINITY, least_at_64 = INFINITY;
   for (int segments : {1, 2, 3, 4, 6, 8, 12, 16}) {
     if (segments > ceil_div(k, kChunkK) || run_of({n, k}, segments) > kLongestRun) continue;
-    double time = 0;
-    for (const auto& use : kUses) {
-      const Problem problem = {n, k, use.rows, false, tile_bytes, false, false, false, 0};
-      time += use.weight * nanoseconds(problem, fastest(problem, kHopper, segments).value(), kHopper);
-    }
-    if (least == 0 || time < least) best = segments, least = time;
+    const auto time_of = [&](int rows) {
+      const Problem problem = {n, k, rows, false, tile_bytes};
+      return nanoseconds(problem, fastest(problem, kHopper, segments).value(), kHopper);
+    };
+    const double at_64 = time_of(64),
+                 time = (time_of(8) + kWeightOf64Rows * at_64) * (segments > 1 ? kGainOverOne : 1);
+    least_at_64 = std::min(least_at_64, at_64);
+    if (time < least && at_64 <= kMostLossAt64Rows * least_at_64) best = segments, least = time;
   }
   return best;
 }

@@ -24,8 +24,8 @@ constexpr int kStagedColumns = 32;
 
 // What the warpgroup kernel does by itself, in place of a kernel before it. Every CTA repeats the work.
 constexpr int kWidestSplit = 16;  // columns of terms
-constexpr int kWidestNorm = 8, kLongestFusedNorm = 8192,
-              kMostNormalized = 16384;  // rows, features, and their product
+constexpr int kWidestNorm = 8,
+              kLongestFusedNorm = 8192;  // the width, of which one row exists, and its features
 
 // The tensor cores truncate their sums, so a run's error grows with its length. This many chunks stay well
 // inside the accuracy that we promise.
@@ -88,8 +88,7 @@ constexpr Dtype normalized_dtype(Dtype x) { return x == Dtype::kF16 ? x : Dtype:
 constexpr Source source_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel != Kernel::kWarpgroup || problem.columns > plan.width) return Source::kCopied;
   if (problem.paired) return plan.splits ? Source::kSplit : Source::kCopied;
-  const bool small = plan.width == kWidestNorm && problem.k <= kLongestFusedNorm &&
-                     problem.columns * problem.k <= kMostNormalized;
+  const bool small = problem.columns == 1 && problem.k <= kLongestFusedNorm;
   return problem.norm && small ? Source::kNormalized : Source::kCopied;
 }
 
@@ -145,7 +144,7 @@ constexpr int inbox_bytes(const Problem& problem, const Plan& plan) {
 }
 
 constexpr int part_bytes(const Problem& problem, const Plan& plan) {
-  constexpr int kSquaresBytes = 4 * (kMostNormalized / kNormPiece + kWidestNorm);
+  constexpr int kSquaresBytes = 4 * kLongestFusedNorm / kNormPiece;
   if (plan.kernel == Kernel::kWarp) return plan.teams * plan.stages * warp_stage_bytes(problem, plan);
   const int ring =
       slots(problem, plan) * plan.width * kChunkRowBytes + plan.stages * weight_stage_bytes(problem, plan);

@@ -79,6 +79,21 @@ __device__ __forceinline__ void copy16(bool wanted, uint32_t to, const void* fro
       : "memory");
 }
 
+// The L2 policy for data that is read `once`, or by several CTAs.
+__device__ __forceinline__ uint64_t cache_policy(bool once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+// 16 bytes, as a part of 128 bytes that are all read.
+__device__ __forceinline__ void copy16(uint32_t to, const void* from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(policy)
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
@@ -194,14 +209,6 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
           barrier),
       "r"(parity)
       : "memory");
-}
-
-// The L2 policy for data that is read `once`, or by several CTAs.
-__device__ __forceinline__ uint64_t cache_policy(bool once) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return once ? first : normal;
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,

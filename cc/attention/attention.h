@@ -36,7 +36,6 @@ struct AttentionParams {
   Divisor kv_heads, group;
   int pages, page_shift, table_width, spans;
   int window;
-  int dev;
 };
 
 void paged_attention(Queue& queue, const AttentionParams& p);

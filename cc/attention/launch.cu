@@ -5,8 +5,7 @@ namespace jax_nvfp4 {
 namespace {
 
 template <class Layout>
-void launch(Queue& queue, AttentionParams p) {
-  p.dev = getenv("DEV_HINT") ? atoi(getenv("DEV_HINT")) : 0;
+void launch(Queue& queue, const AttentionParams& p) {
   const int units = p.sequences * p.kv_heads.value, rows = p.queries * p.group.value;
   if (!p.partials) {
     const dim3 grid(units * ceil_div(rows, kWalkRows), ceil_div(Layout::kSlices, kWalkSlices));
@@ -17,15 +16,10 @@ void launch(Queue& queue, AttentionParams p) {
   const int turns =
       std::min<int64_t>(p.spans, std::max<int64_t>(8, 16 * queue.gpu.sms / (int64_t{units} * tiles)));
   const dim3 grid(units, turns, tiles);
-  if (int64_t{units} * turns * tiles <=
-      (getenv("DEV_STREAM") ? atoi(getenv("DEV_STREAM")) : 3 * queue.gpu.sms)) {
+  if (int64_t{units} * turns * tiles <= 3 * queue.gpu.sms) {  // one wave
     queue.launch(span_kernel<Layout>, {grid, dim3(32 * kSpanWarps), sizeof(SpanMemory<Layout>)}, p);
   } else {
-    queue.launch(stream_kernel<Layout>,
-                 {grid, dim3(32),
-                  std::max<int>(sizeof(StreamMemory<Layout>),
-                                getenv("DEV_OCC") ? 228 * 1024 / atoi(getenv("DEV_OCC")) - 1280 : 0)},
-                 p);
+    queue.launch(stream_kernel<Layout>, {grid, dim3(32), sizeof(StreamMemory<Layout>)}, p);
   }
   constexpr int kHeadDim = Layout::kHeadDim;
   queue.launch(p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,

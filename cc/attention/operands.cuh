@@ -141,6 +141,7 @@ struct TokenCopier {
                                        uint32_t missing) const {
     const AttentionParams& p = rows.p;
     const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
+    const uint64_t policy = ptx::cache_policy(p.queries * p.group.value <= kWarpRows);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const bool exists = uint32_t(pages[run]) < uint32_t(p.pages);
@@ -148,29 +149,10 @@ struct TokenCopier {
       const uint32_t slot = exists ? pages[run] << p.page_shift | (first & ((1 << p.page_shift) - 1)) : 0;
       const uint8_t* from = static_cast<const uint8_t*>(cache.data) + uint64_t{slot} * pitch +
                             (rows.kv_head * Layout::kTokenBytes + 16 * piece);
-      if (exists && wanted.covers(first, kRun) && p.dev) {
-        const uint64_t policy = ptx::cache_policy(p.dev & 1);
-        if (p.dev & 2) {
-#pragma unroll
-          for (int i = 0; i < kRun; ++i)
-            asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                             to + place(run * kRun + i)),
-                         "l"(from + uint64_t{pitch} * i), "l"(policy)
-                         : "memory");
-        } else {
-#pragma unroll
-          for (int i = 0; i < kRun; ++i)
-            asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                             to + place(run * kRun + i)),
-                         "l"(from + uint64_t{pitch} * i), "l"(policy)
-                         : "memory");
-        }
-        continue;
-      }  // DEV
       if (exists && wanted.covers(first, kRun)) {
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
-          ptx::copy16(true, to + place(run * kRun + i), from + uint64_t{pitch} * i);
+          ptx::copy16(to + place(run * kRun + i), from + uint64_t{pitch} * i, policy);
         continue;
       }
 #pragma unroll 1

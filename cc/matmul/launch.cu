@@ -25,15 +25,10 @@ __global__ void split_kernel(Floats x, uint2* terms, int fours) {
 __global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
   extern __shared__ float sums[];
   ptx::let_next_kernel_start();
-  const uint32_t touched = ptx::touch(norm.gain.from(min(16 * threadIdx.x, k - 1)).data);
-  ptx::wait_for_previous_kernel();
-  x = x.from(int64_t{blockIdx.x} * k), out += int64_t{blockIdx.x} * k / 8;
-  sum_squares(x, 1, k, sums, threadIdx.x / 32, blockDim.x / 32);
-  __syncthreads();
-  ptx::discard(touched);
-  const float factor = inverse_rms(norm, 0, k, sums);
-  for (int at = 8 * threadIdx.x; at < k; at += 8 * blockDim.x)
-    out[at / 8] = normalize(x, norm, 0, k, at, factor);
+  out += int64_t{blockIdx.x} * k / 8;
+  const auto place = [&](int at) { return at < k ? out + at / 8 : nullptr; };
+  normalize_row<2>(x.from(int64_t{blockIdx.x} * k), norm, k, sums, threadIdx.x / 32, blockDim.x / 32, place,
+                   [] { __syncthreads(); });
 }
 
 // A thread per slice, with a grid of (slices / block, rows).
@@ -72,8 +67,8 @@ Floats prepare_activations(Queue& queue, const Params& p, int rows, const Scratc
   Floats x = p.x;
   if (p.norm.gain && p.source != Source::kNormalized) {
     const int pieces = ceil_div(p.k, kNormPiece);
-    queue.launch(norm_kernel, {dim3(rows), dim3(32 * std::min(pieces, 16)), 4 * pieces}, x, p.norm,
-                 static_cast<uint4*>(scratch.normalized), p.k);
+    queue.launch(norm_kernel, {dim3(rows), dim3(32 * std::min(ceil_div(pieces, 2), 16)), 4 * pieces}, x,
+                 p.norm, static_cast<uint4*>(scratch.normalized), p.k);
     x = {scratch.normalized, normalized_dtype(x.dtype)};
   }
   if (p.paired && p.source != Source::kSplit) {
@@ -140,7 +135,6 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
                               chunks,
                               plan.stages,
                               slots(problem, plan),
-                              std::min(plan.stages, getenv("DEV_EARLY") ? atoi(getenv("DEV_EARLY")) : 1),
                               4 * plan.teams * plan.parts,
                               producers(problem, plan),
                               weight_stage_bytes(problem, plan),

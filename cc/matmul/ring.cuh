@@ -23,7 +23,7 @@ struct WarpgroupWork {
   Divisor segments, parts;
   Divisor splitters, cluster;  // CTAs with the same outputs; and with the same head, for `fused_qkv`
   int head_blocks;
-  int chunks, stages, slots, early;
+  int chunks, stages, slots;
   int first_producer, producers;  // the warp, and how many each part has
   int weight_stage_bytes, inbox_bytes, part_bytes;
 };
@@ -99,9 +99,9 @@ struct Ring {
     const bool splits = Width <= kWidestSplit && p.source == Source::kSplit;
     const bool copies = Width > kWidestSplit || p.source == Source::kCopied;
     const int copied_bytes = copies ? p.span * kChunkRowBytes : 0;
-    // A small call is mostly the wait for its first weights, so they go first. Nor need weights wait for
-    // activations that are not ready.
-    const int early = min(copies && !p.early ? work.early : work.stages, chunks);
+    // A small call is mostly the wait for its first weights, so two chunks of them go first. Nor need weights
+    // wait for activations that are not ready.
+    const int early = min(copies && !p.early ? 2 : work.stages, chunks);
     const bool leader = ptx::elect_one();
     if (leader && team == 0) {
       if (copies) ptx::prefetch_map(x);
@@ -135,30 +135,26 @@ struct Ring {
     }
   }
 
-  // The consumers fill every slot while they wait for the first weights. Each CTA adds up whole rows'
-  // squares.
+  // For one row. The consumers fill every part's slots while they wait for the first weights.
   __device__ __forceinline__ void normalize_activations() const {
-    const int own = 4 * team + warp % 4, warps = 4 * blocks;
-    const int first = first_chunk() * kChunkK, end = first + chunks * kChunkK;
-    const uint32_t touched =
-        ptx::touch(p.norm.gain.from(min(first + 16 * int(32 * own + lane), p.k - 1)).data);
-    if (p.early) ptx::wait_for_previous_kernel();
+    const auto place_of = [&](int k) {
+      uint4* to = nullptr;
+#pragma unroll 1
+      for (int other = 0; other < work.parts.value; ++other) {
+        const int own = other * work.splitters.value + splitter,
+                  at = k - work.segment_chunks.first(own) * kChunkK;
+        if (at < 0 || at >= work.segment_chunks.size(own) * kChunkK) continue;
+        to = reinterpret_cast<uint4*>(
+            place(shared + other * work.part_bytes + at / 64 * kBoxBytes, 0, at % 64 * 2));
+      }
+      return to;
+    };
+    const auto sync = [&] { ptx::sync_threads(consumers()); };
     float* const sums =
         reinterpret_cast<float*>(ptx::shared_pointer(barriers - part * work.part_bytes + kBarrierBytes));
-    sum_squares(p.x, p.columns, p.k, sums, part * warps + own, work.parts.value * warps);
-    ptx::sync_threads(consumers());
-#pragma unroll 1
-    for (int row = 0; row < p.columns; ++row) {
-      const float factor = inverse_rms(p.norm, row, p.k, sums);
-#pragma unroll 2
-      for (int k = first + kNormPiece * own + 8 * lane; k < end; k += kNormPiece * warps) {
-        *reinterpret_cast<uint4*>(place(activations + (k - first) / 64 * kBoxBytes, row, lane % 8 * 16)) =
-            k < p.k ? normalize(p.x, p.norm, row, p.k, k, factor) : uint4{};
-      }
-    }
-    ptx::discard(touched);
+    normalize_row<2>(p.x, p.norm, p.k, sums, warp, consumers() / 32, place_of, sync);
     ptx::publish_to_tensor_cores();
-    ptx::sync_threads(consumers());
+    sync();
   }
 
  private:

@@ -1,0 +1,80 @@
+"""Runs every kernel on ragged shapes, and prints a digest of each result.
+
+It is for compute-sanitizer, and for comparing builds: the portable kernels must print what Hopper's do.
+"""
+
+import hashlib
+import os
+
+os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+from oracle import activations, random_weight
+
+import jax_nvfp4
+
+
+def show(name, results):
+    data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(results))
+    print(name, hashlib.sha256(data).hexdigest()[:16], flush=True)
+
+
+def weight(format, k, n):
+    with jax.default_device(jax.devices("cpu")[0]):
+        w = random_weight(format, k, n)[0]
+    return jax.device_put(w, jax.devices()[0])
+
+
+def products():
+    for format, k, n, dtype, counts in (
+        ("nvfp4", 2128, 201, "bfloat16", (1, 9, 67, 1301)),
+        ("nvfp4", 208, 9001, "float16", (3, 700)),
+        ("Q5_0", 1120, 37, "float32", (1, 7, 40)),
+        ("bf16", 1001, 130, "bfloat16", (5, 131)),
+    ):
+        w = weight(format, k, n)
+        for rows in counts:
+            x, bias = activations((rows, k), dtype), activations(n)
+            show(f"matmul {format} {k} {n} {rows}", jax_nvfp4.matmul(x, w, bias=bias, out_dtype=jnp.float32))
+
+
+@jax.jit
+@jax_nvfp4.chain
+def layer(x, cache, weights, gain, rope, slots, table, positions):
+    qkv, out, gate_up = weights
+    q, cache = jax_nvfp4.fused_qkv(x, qkv, cache, slots, norm=gain, k_norm=gain[:128], rope=rope)
+    y = jax_nvfp4.paged_attention(q, cache, table, positions, window=300, out_dtype=jnp.bfloat16)
+    x = jax_nvfp4.matmul(y.reshape(*slots.shape, -1), out, residual=x)
+    return jax_nvfp4.log_softmax(jax_nvfp4.matmul(x, gate_up, norm=gain, swiglu=True)), cache
+
+
+def layers():
+    weights = [weight("nvfp4", k, n) for k, n in ((592, 640), (384, 592), (592, 74))]
+    cache = jax_nvfp4.PagedKVCache(*activations((2, 60, 16, 1, 128), jnp.float8_e4m3fn), np.float32(1), np.float32(1))
+    for queries, width in ((1, 60), (3, 7001), (901, 60)):
+        positions = np.arange(933 - queries, 933)[None]
+        table = np.pad(np.arange(60)[None, ::-1], ((0, 0), (0, width - 60)), constant_values=-1)
+        x, rope = activations((1, queries, 592), "float32"), (activations((1, queries, 64), "float32"),) * 2
+        slots = table[0, positions // 16] * 16 + positions % 16
+        show(f"layer {queries}", layer(x, cache, weights, activations(592), rope, slots, table, positions))
+
+
+def vectors():
+    rng = np.random.default_rng(0)
+    for m, k in ((37, 48), (130, 16416)):
+        (a, a_scales), (b, b_scales) = oracle.random_nvfp4(rng, m, k), oracle.random_nvfp4(rng, 1, k)
+        for swizzled in (False, True):
+            scales = (
+                [oracle.swizzle(one[None]) for one in (a_scales, b_scales)] if swizzled else [a_scales[None], b_scales]
+            )
+            result = jax_nvfp4.nvfp4_gemv(a[None], scales[0], b, scales[1], swizzled=swizzled, out_dtype=jnp.float32)
+            show(f"gemv {m} {k}", result)
+
+
+if __name__ == "__main__":
+    products()
+    layers()
+    vectors()
