@@ -55,7 +55,9 @@ class Cell:
 def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     """`kernel_for(rows, n, k)` names the kernel that NVFP4 takes."""
     for n, k in SHAPES.values():
-        yield from (Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")) for rows in ROWS)
+        yield from (
+            Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")[: 2 + (rows == 1)]) for rows in ROWS
+        )
     for n, k in ODD_SHAPES:
         yield from (Cell("odd", "nvfp4", n, k, rows) for rows in (1, 8))
     for format, shapes in GGUF_SHAPES.items():
@@ -78,7 +80,7 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     for layout in ("plain", "swizzled"):
         yield from (Cell("gemv", layout, *shape, peers=("jax",) * (layout == "plain")) for shape in GEMV_SHAPES)
     for rows in (*ROWS, 512, 4096):
-        yield Cell("qkv", "f16", *SHAPES["8b.qkv"], rows, "float16", ("cublas", "jax"))
+        yield Cell("qkv", "f16", *SHAPES["8b.qkv"], rows, "float16", ("cublas", "jax") if rows > 64 else ("cublas",))
     yield from (Cell("qkv", "nvfp4", *SHAPES["8b.qkv"], rows, peers=("matmul",)) for rows in ROWS)
     for shape in ((64, 1024, 1), (1, 32768, 1), (1, 1024, 1), (1, 4096, 4096)):
         yield Cell("attention", "fp8", *shape, peers=("cudnn",))

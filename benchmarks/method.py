@@ -34,6 +34,7 @@ class Program:
     def microseconds(self) -> float:
         """Per call. The difference between a long and a short burst leaves out the host's latency."""
         self._burst(3)
-        bursts = [(self._burst(6), self._burst(2)) for _ in range(3)]
+        repeats = 3 if self._burst(2) > 0.01 else 7  # the host's jitter shows in short programs
+        bursts = [(self._burst(6), self._burst(2)) for _ in range(repeats)]
         long, short = map(statistics.median, zip(*bursts, strict=True))
         return (long - short) / 4 / self.calls * 1e6

@@ -39,7 +39,7 @@ class Shape:
     head_dim: int = 128
     vocabulary: int = 151_936
     context: int = 1024  # when the timed steps begin
-    steps: int = 64
+    steps: int = 65  # the first, and then whole calls
 
 
 QWEN3_8B = Shape()
@@ -108,7 +108,7 @@ def step_ms(model: models.Model, shape: Shape, sequences: int) -> float:
             arrivals.append(time.perf_counter())
 
     model.generate(prompts(shape, sequences), shape.steps, on_token=arrived)
-    steady = arrivals[8:]
+    steady = arrivals[_batch.GPU_STEPS :]
     return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3
 
 
@@ -126,17 +126,18 @@ def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[_batc
 
 
 def compile_seconds(model: models.Model, shape: Shape) -> float:
-    """The first step of one sequence: tracing, lowering, compiling and one run."""
+    """The first steps of one sequence: tracing, lowering, compiling and running both of their programs."""
     batch, state, request = mid_decode(model, shape, 1)
-    return seconds(lambda: list(batch.decode(state, request, 1)))
+    return seconds(lambda: list(batch.decode(state, request, 1 + _batch.steps_per_call())))
 
 
 def memory_ratio(model: models.Model, shape: Shape, sequences: int, others: int) -> float:
     """All that is allocated between steps, plus a step's temporaries, over the weights and the cache."""
     batch, state, request = mid_decode(model, shape, sequences)
     needed = sum(leaf.nbytes for leaf in jax.tree.leaves((batch.weights, state.cache)))
-    sizes = _batch.step.lower(batch.weights, state, batch.rope, request).compile().memory_analysis()
-    state, _ = jax.block_until_ready(_batch.step(batch.weights, state, batch.rope, request))
+    arguments = batch.weights, state, batch.rope, request, _batch.steps_per_call()
+    sizes = _batch.advance.lower(*arguments).compile().memory_analysis()
+    state, _ = jax.block_until_ready(_batch.advance(*arguments))
     within = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return (allocated() - others + within) / needed
 
@@ -146,23 +147,13 @@ def allocated() -> int:
     return counters["bytes_in_use"] if counters else sum(array.nbytes for array in jax.live_arrays())
 
 
-def dispatch_ms(model: models.Model, shape: Shape) -> float:
-    """The host's time to launch a step, which must stay below the step's own."""
-    batch, state, request = mid_decode(model, shape, 1)
-    times = []
-    for _ in range(16):
-        start = time.perf_counter()
-        state, result = _batch.step(batch.weights, state, batch.rope, request)
-        times.append(time.perf_counter() - start)
-        result.block_until_ready()
-    return statistics.median(times) * 1e3
+def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 9) -> dict[str, float]:
+    """A step's microseconds by kernel. Kernels overlap, so each answers for the time since the last one ended.
 
-
-def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 12) -> dict[str, float]:
-    """A step's microseconds by kernel. Kernels overlap, so each answers for the time since the last one ended."""
+    Gaps are left out, since the profiler turns CUDA graphs off and makes the host slow."""
     batch, state, request = mid_decode(model, shape, sequences)
-    for _ in range(3):
-        state, _ = jax.block_until_ready(_batch.step(batch.weights, state, batch.rope, request))
+    for count in (1, _batch.steps_per_call()):
+        state, _ = jax.block_until_ready(_batch.advance(batch.weights, state, batch.rope, request, count))
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -184,7 +175,6 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 12
     totals: dict[str, float] = collections.defaultdict(float)
     before = events[0][1]
     for (end, start, _), name in zip(events, names, strict=True):
-        totals["idle"] += max(start - before, 0)
         totals[name] += end - max(start, before)
         before = end
     return {name: round(total / steps / 1e3, 1) for name, total in sorted(totals.items(), key=lambda item: -item[1])}
@@ -305,7 +295,7 @@ def measure(parts: Sequence[str] = PARTS, batches: Sequence[int] = BATCHES, shap
         record("compile_s", compile_seconds, model, shape)
         if "decode" in parts:
             record_each("step_ms", step_ms, model)
-            record("dispatch_ms", dispatch_ms, model, shape)
+
         if "prefill" in parts:
             record("prefill_ms", prefill_ms, model, shape)
         if "memory" in parts:

@@ -6,7 +6,8 @@ import json
 import os
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import model
 import report
 from cells import SUITES, Cell, cells
 from chart import draw
+from method import Program
 from with_jax import compile_program
 from workloads import least_work
 
@@ -26,27 +28,28 @@ TORCH_PEERS = ("humming", "cublas")
 PEERS = (*TORCH_PEERS, "jax", "cudnn", "matmul")
 
 
-def measure(chosen: list[Cell], peers: list[str], limits: dict[str, float]) -> list[dict[str, Any]]:
-    import with_torch
-
-    def contenders(cell: Cell) -> list[str]:
-        return ["ours", *(peer for peer in cell.peers if peer in peers)]
-
-    # All compiling comes first, so that the host is quiet while the clock runs.
+def compile_all(chosen: list[Cell]) -> dict[tuple[Cell, str], Future[Callable[[], Program]]]:
+    """All compiling comes first, so that the host is quiet while the clock runs. Small weights take the longest."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = {
+        return {
             (cell, name): pool.submit(compile_program, cell, name)
-            for cell in chosen
-            for name in contenders(cell)
+            for cell in sorted(chosen, key=lambda cell: least_work(cell)[0])
+            for name in ("ours", *cell.peers)
             if name not in TORCH_PEERS
         }
+
+
+def measure(
+    chosen: list[Cell], compiled: dict[tuple[Cell, str], Future[Callable[[], Program]]], limits: dict[str, float]
+) -> list[dict[str, Any]]:
+    import with_torch
 
     results = []
     for cell in chosen:
         size, operations = least_work(cell)
         times = {"floor": max(size / limits["bytes"], operations / limits["flops"])}
-        for name in contenders(cell):
-            program = getattr(with_torch, name)(cell) if name in TORCH_PEERS else compiled[cell, name].result()()
+        for name in ("ours", *cell.peers):
+            program = getattr(with_torch, name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
             times[name] = program.microseconds()
             del program
         if times["ours"] < 0.8 * times["floor"]:
@@ -78,12 +81,20 @@ def update(path: Path, suites: list[str], peers: list[str]) -> None:
     }
     gpu = native.gpu()
     every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
+    chosen = [
+        dataclasses.replace(cell, peers=tuple(peer for peer in cell.peers if peer in peers))
+        for cell in every
+        if cell.suite in suites
+    ]
+    start = time.perf_counter()
+    compiled = compile_all(chosen)
+    print(f"compiling: {time.perf_counter() - start:.0f} s", file=sys.stderr)
     for suite in suites:
         start = time.perf_counter()
         if suite == "model":
             results["model"] = model.measure()
         else:
-            measured = measure([cell for cell in every if cell.suite == suite], peers, limits)
+            measured = measure([cell for cell in chosen if cell.suite == suite], compiled, limits)
             results["cells"] = [row for row in results["cells"] if row["suite"] != suite] + measured
         save(results, path)
         print(f"{suite}:  {time.perf_counter() - start:.0f} s", file=sys.stderr)

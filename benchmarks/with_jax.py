@@ -1,5 +1,6 @@
 """Makes a workload into a program that runs through `jax.jit`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,26 +20,35 @@ def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
     call = jax.jit(work.call)
 
     @jax.jit
-    def walk(inputs: Any, operands: list[Any], state: Any) -> tuple[jax.Array, Any]:
+    def walk(inputs: Any, operands: list[Any], state: Any) -> tuple[list[jax.Array], Any]:
         results = []
         for operand in operands:
             result, state = call(inputs, operand, state)
             results.append(result)
         # XLA drops a call whose result is unused, and would compute only the used part of its own dot.
         results = jax.lax.optimization_barrier(results)
-        return jnp.concatenate([jax.lax.slice(one, (0,) * one.ndim, (1,) * one.ndim) for one in results]), state
+        return [jax.lax.slice(one, (0,) * one.ndim, (1,) * one.ndim) for one in results], state
 
+    @functools.partial(jax.jit, donate_argnames="state")
     def whole(inputs: list[Any], operands: list[Any], state: Any) -> Any:
         samples = []
         for own in inputs:
-            sample, state = walk(own, operands, state)
-            samples.append(sample)
+            some, state = walk(own, operands, state)
+            samples += some
         return jnp.concatenate(samples).sum(), state
 
-    compiled = jax.jit(whole).lower([work.inputs] * passes, [work.operand] * count, work.state).compile()
+    compiled = whole.lower([work.inputs] * passes, [work.operand] * count, work.state).compile()
 
     def load() -> Program:
-        inputs, operands = jax.device_put(([work.inputs] * passes, [work.operand] * count), may_alias=False)
-        return Program(lambda: compiled(inputs, operands, work.state), jax.block_until_ready, passes * count)
+        inputs, operands, state = jax.device_put(
+            ([work.inputs] * passes, [work.operand] * count, work.state), may_alias=False
+        )
+
+        def dispatch() -> jax.Array:
+            nonlocal state
+            total, state = compiled(inputs, operands, state)
+            return total
+
+        return Program(dispatch, jax.block_until_ready, passes * count)
 
     return load

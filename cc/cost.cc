@@ -39,7 +39,7 @@ constexpr double kExposed = 0.751;  // the share of all this that another CTA on
 
 // Making two terms of the activations: a producer's chunk, or a kernel before.
 constexpr double kSplit = 203;
-constexpr double kSplitPerColumn = 73.8;
+constexpr double kSplitPerColumn = 100;
 constexpr double kSplitLaunch = 329;
 
 // `fused_qkv`'s epilogue.

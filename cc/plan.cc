@@ -47,7 +47,9 @@ std::set<int> groups_for(const Problem& problem, const Gpu& gpu, const Plan& pla
 }
 
 std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int segments) {
-  const int run = std::max(2, run_of(problem, segments));
+  // A grouped format takes so long over a chunk that more stages would only delay its start.
+  const int deepest =
+      std::clamp(run_of(problem, segments), 2, problem.grouped ? 4 - problem.heavy : kMaxStages);
   std::vector<Plan> plans;
   for (int width : widths_for(problem, Kernel::kWarpgroup)) {
     for (int parts = 1; parts <= most_warpgroups(width); ++parts) {
@@ -58,7 +60,7 @@ std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int se
             (teams - 1) * kBlockN >= problem.n)
           continue;
         for (int groups : groups_for(problem, gpu, plan)) {
-          for (int stages : std::set{2, std::min(run, 3), std::min(run, 4), std::min(run, 6)}) {
+          for (int stages : std::set{2, std::min(deepest, 3), std::min(deepest, 4), std::min(deepest, 6)}) {
             plan.groups = groups, plan.stages = stages;
             plans.push_back(plan);
             if (!problem.paired || problem.columns > width || width > kWidestSplit) continue;

@@ -38,7 +38,7 @@ struct Problem {
   int tile_bytes;
   bool grouped;  // whether the format scales sums rather than weights
   bool heavy;    // whether its decoded weights take twice the registers
-  bool norm;
+  bool norm;     // whether the kernel should normalize the activations, if it can
   int head_dim;  // zero, unless the kernel is to finish `fused_qkv`'s heads
 };
 

@@ -90,6 +90,15 @@ def test_each_sequence_stops_at_its_own_end():
     assert [[token for i, token in seen if i == row] for row in range(3)] == want
 
 
+def test_several_steps_in_a_call_give_the_same_tokens(monkeypatch):
+    model, given, results = load("qwen3_ct"), prompts(5, 9, 20), []
+    for count in (1, 4):
+        monkeypatch.setattr(_batch, "steps_per_call", lambda count=count: count)
+        results.append(model.generate(given, 11, temperature=1.0, end_tokens=()))
+    assert results[0].tokens == results[1].tokens and len(results[1].tokens[0]) == 11
+    np.testing.assert_allclose(results[0].logprobs, results[1].logprobs, atol=0.1)
+
+
 def test_generation_stops_at_the_end_of_the_context():
     model = load("qwen3_ct")
     assert [len(row) for row in model.generate(prompts(509, 4), 6, end_tokens=()).tokens] == [3, 6]
@@ -117,7 +126,7 @@ def test_draws_have_the_right_frequencies(temperature, top_p, weights):
 
 def test_new_lengths_compile_nothing():
     model = load("qwen3_ct")
-    model.generate(prompts(5, 9, 20), 3)
+    model.generate(prompts(5, 9, 20), 9)
     events = []
 
     def listener(name, seconds, **_):
@@ -141,7 +150,7 @@ def step_arguments(model):
 
 def test_a_step_updates_the_cache_in_place():
     arguments = step_arguments(load("qwen3_ct"))
-    _batch.step(*arguments)
+    _batch.advance(*arguments, 1)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments[1].cache))
 
 
@@ -149,7 +158,7 @@ def test_a_step_updates_the_cache_in_place():
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
     monkeypatch.setattr(_decoder, "LAYERS_PER_CALL", layers)
-    calls = oracle.cuda_calls(lambda *arguments: _batch.step.__wrapped__(*arguments), *step_arguments(load(name)))
+    calls = oracle.cuda_calls(lambda *arguments: _batch.advance.__wrapped__(*arguments, 1), *step_arguments(load(name)))
     assert calls == ["chain"] * (2 // layers) + ["matmul", "logsumexp"]
 
 

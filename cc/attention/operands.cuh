@@ -142,6 +142,9 @@ struct TokenCopier {
     const AttentionParams& p = rows.p;
     const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
     const uint64_t policy = ptx::cache_policy(p.queries * p.group.value <= kWarpRows);
+    // ptxas 13.0 makes an illegal instruction of a copy that has a policy, if it can keep a part of the
+    // shared address in a uniform register. It cannot see through a shuffle.
+    const uint32_t own = __shfl_sync(0xFFFFFFFF, to + token * Layout::kTokenBytes, threadIdx.x % 32);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const bool exists = uint32_t(pages[run]) < uint32_t(p.pages);
@@ -152,7 +155,8 @@ struct TokenCopier {
       if (exists && wanted.covers(first, kRun)) {
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
-          ptx::copy16(to + place(run * kRun + i), from + uint64_t{pitch} * i, policy);
+          ptx::copy16(own + (place(run * kRun + i) - token * Layout::kTokenBytes), from + uint64_t{pitch} * i,
+                      policy);
         continue;
       }
 #pragma unroll 1

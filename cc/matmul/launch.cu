@@ -83,7 +83,7 @@ Floats prepare_activations(Queue& queue, const Params& p, int rows, const Scratc
 
 void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int rows, Params p,
                  const Heads* heads, const Scratch& scratch) {
-  const Problem problem = problem_of(variant, rows, p.n, p.k, bool(p.norm.gain), heads ? heads->head_dim : 0);
+  const Problem problem = problem_of(queue, variant, rows, p, heads);
   const void* kernel = variant.kernel(plan, heads);
   if (!kernel) throw CudaError(cudaErrorInvalidDeviceFunction);
   p.columns = problem.columns;

@@ -25,7 +25,7 @@ Heads from_row(Heads heads, int64_t row) {
 
 void multiply(Queue& queue, const Variant& variant, int segments, int rows, const Params& p,
               const Scratch& scratch) {
-  const Problem problem = problem_of(variant, rows, p.n, p.k, bool(p.norm.gain));
+  const Problem problem = problem_of(queue, variant, rows, p, nullptr);
   launch_plan(queue, variant, choose_plan(problem, queue.gpu, segments).value(), rows, p, nullptr, scratch);
 }
 
@@ -76,7 +76,7 @@ void fused_qkv(Queue& queue, const Format& format, int64_t rows, const Params& p
   for (int64_t row = 0, count; row < rows; row += count) {
     count = std::min(rows - row, kSlab);
     const Heads own = from_row(heads, row);
-    const Problem problem = problem_of(variant, count, p.n, p.k, bool(p.norm.gain), heads.head_dim);
+    const Problem problem = problem_of(queue, variant, count, p, &heads);
     if (const auto plan = variant.finishes_heads ? choose_plan(problem, queue.gpu, segments) : std::nullopt) {
       launch_plan(queue, variant, *plan, count, from_row(p, row), &own, scratch);
     } else {

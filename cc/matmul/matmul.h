@@ -45,6 +45,13 @@ constexpr Problem problem_of(const Variant& variant, int rows, int n, int k, boo
           head_dim};
 }
 
+// After another of our kernels, a launch for the norm costs less than the norm inside: the weights arrive
+// meanwhile.
+inline Problem problem_of(const Queue& queue, const Variant& variant, int rows, const Params& p,
+                          const Heads* heads) {
+  return problem_of(variant, rows, p.n, p.k, p.norm.gain && !queue.overlaps(), heads ? heads->head_dim : 0);
+}
+
 struct Scratch {
   void* normalized;  // 16-bit [rows, k], with a norm
   void* terms;       // bfloat16 [2 * rows, k], with two activation terms

@@ -47,8 +47,9 @@ struct WideRing {
   }
   __device__ void release(int half) const {
     const int box = half ? 2 * stage : 2 * (stage ? stage : work.stages) - 1;
-    if (threadIdx.x % 32 < work.sharers)
-      ptx::barrier_arrive_in_cluster(ptx::in_cta(threadIdx.x % 32, drained(box)));
+    if (threadIdx.x % 32 > 0) return;
+    ptx::barrier_arrive(drained(box));
+    if (work.sharers > 1) ptx::barrier_arrive_in_cluster(ptx::in_cta(1 - blockIdx.x % 2, drained(box)));
   }
   __device__ void advance() {
     if (++stage == work.stages) stage = 0, parity ^= 1;

@@ -22,7 +22,8 @@ PAGE_SIZE = 64
 LEAST_PAGES = 4  # per sequence, so that all short requests share their programs
 PIECE = 128  # prefill cuts sequences into rows of this many tokens
 MOST_PIECES = 8  # in one call
-STEPS_AHEAD = 3  # of the one that the host waits for, so that the device never waits for the host
+# Decode steps per call. On a GPU, the host takes longer to pass a model's hundreds of arrays than a step does.
+GPU_STEPS = 8
 
 Tokens = NDArray[np.int32]
 
@@ -67,15 +68,24 @@ def prefill(weights: FlatWeights, cache: list[KV], *inputs: jax.Array) -> tuple[
     return _decoder.forward(weights.tree(), cache, *inputs)
 
 
-@functools.partial(jax.jit, donate_argnames="state")
-def step(flat: FlatWeights, state: State, rope: jax.Array, request: Request) -> tuple[State, jax.Array]:
-    """Also gives the new tokens above the bits of their log-probabilities, as one array for one transfer."""
-    weights, (cache, tokens, positions) = flat.tree(), state
-    x, cache = _decoder.forward(weights, cache, rope, request.page_table, tokens[:, None], positions[:, None])
-    logits = _decoder.logits(weights, x[:, 0])
-    tokens = _sampling.choose(logits, positions, request.key, request.temperature, request.top_p)
-    positions = jnp.where((positions >= 0) & (positions < request.last_positions), positions + 1, -1)
-    return State(cache, tokens, positions), jnp.stack([tokens, _decoder.logprobs(logits, tokens).view(jnp.int32)])
+@functools.partial(jax.jit, donate_argnames="state", static_argnames="count")
+def advance(flat: FlatWeights, state: State, rope: jax.Array, request: Request, count: int) -> tuple[State, jax.Array]:
+    """Takes `count` steps. Gives each one's tokens above the bits of their log-probabilities, for one transfer."""
+    weights = flat.tree()
+
+    def step(state: State, _: None) -> tuple[State, jax.Array]:
+        cache, tokens, positions = state
+        x, cache = _decoder.forward(weights, cache, rope, request.page_table, tokens[:, None], positions[:, None])
+        logits = _decoder.logits(weights, x[:, 0])
+        tokens = _sampling.choose(logits, positions, request.key, request.temperature, request.top_p)
+        positions = jnp.where((positions >= 0) & (positions < request.last_positions), positions + 1, -1)
+        return State(cache, tokens, positions), jnp.stack([tokens, _decoder.logprobs(logits, tokens).view(jnp.int32)])
+
+    return jax.lax.scan(step, state, length=count)
+
+
+def steps_per_call() -> int:
+    return GPU_STEPS if jax.default_backend() == "gpu" else 1
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -139,15 +149,17 @@ class Batch:
 
     def decode(self, state: State, request: Request, steps: int) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
         """Yields each step's tokens and log-probabilities, while later steps run."""
+        calls, rest = divmod(max(steps - 1, 0), steps_per_call())
+        counts = collections.deque([1] * (steps > 0) + [steps_per_call()] * calls + [1] * rest)
         running: collections.deque[jax.Array] = collections.deque()
-        for done in range(steps):
-            # The first token waits for no later step's dispatch.
-            while len(running) <= min(done, STEPS_AHEAD) and done + len(running) < steps:
-                state, result = step(self.weights, state, self.rope, request)
+        for done in range(len(counts)):
+            # One call runs while the host reads the last. The first token waits for no later call.
+            while counts and len(running) <= min(done, 1):
+                state, result = advance(self.weights, state, self.rope, request, counts.popleft())
                 result.copy_to_host_async()
                 running.append(result)
-            tokens, bits = np.asarray(running.popleft())
-            yield tokens.tolist(), bits.view(np.float32)
+            for tokens, bits in np.asarray(running.popleft()):
+                yield tokens.tolist(), bits.view(np.float32)
 
 
 def cut(sequences: Sequence[NDArray[Any]], pieces: Sequence[Piece], padding: int) -> Tokens:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,19 +128,30 @@ def quantize_together(name: str, weights: Sequence[QuantizedWeight]) -> list[Qua
     return [jax_nvfp4.from_nvfp4(*part, global_scale) for part in parts]
 
 
+def _compactly(make: Callable[..., Any], *arguments: Any) -> Any:
+    """Places a result anew, by way of the host, once all that went into it is freed.
+
+    Left among the holes of its temporaries, a weight would take over a tenth more of the GPU's memory than its size.
+    """
+    return jax.device_put(jax.device_get(make(*arguments)))
+
+
 def read(path: Path, config: Config, *, quantize: bool, scaled_cache: bool) -> Weights:
     tensors = Tensors(path)
     require_all(tensors, config)
     try:
         # The largest come first, while there is most room for what packing them takes.
-        embedding = tensors.take(_EMBEDDING if _EMBEDDING in tensors else _HEAD)
+        embedding = _compactly(tensors.take, _EMBEDDING if _EMBEDDING in tensors else _HEAD)
         if len(embedding.shape) != 2 or embedding.shape[0] != config.hidden:
             raise ValueError(
                 f"{path}: the embedding table has shape {list(embedding.shape[::-1])}, "
                 f"but the configuration's hidden size is {config.hidden}"
             )
-        head = tensors.take(_HEAD, embedding.shape) if _HEAD in tensors else embedding
-        layers = [_layer(tensors, config, f"model.layers.{i}.", quantize, scaled_cache) for i in range(config.layers)]
+        head = _compactly(tensors.take, _HEAD, embedding.shape) if _HEAD in tensors else embedding
+        layers = [
+            _compactly(_layer, tensors, config, f"model.layers.{i}.", quantize, scaled_cache)
+            for i in range(config.layers)
+        ]
         norm = tensors.take("model.norm.weight", (config.hidden,))
     finally:
         tensors.close()
