@@ -12,7 +12,7 @@ WORKING_SET = 400e6  # bytes of distinct weights, several times the L2 cache
 
 def walks(cell: Cell) -> int:
     """Over those weights in one program, each with its own activations. Slow calls need no more than one."""
-    return 6 if cell.rows <= 64 and cell.suite not in ("switches", "quantize") else 1
+    return 6 if cell.rows <= 1024 and cell.suite != "quantize" else 1
 
 
 def copies(weight_bytes: float) -> int:

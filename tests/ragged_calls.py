@@ -32,6 +32,8 @@ def products():
     for format, k, n, dtype, counts in (
         ("nvfp4", 2128, 201, "bfloat16", (1, 9, 67, 1301)),
         ("nvfp4", 208, 9001, "float16", (3, 700)),
+        ("nvfp4", 20_016, 130, "bfloat16", (2,)),  # so long that the rings go round
+        ("Q5_0", 20_000, 70, "float32", (2,)),
         ("Q5_0", 1120, 37, "float32", (1, 7, 40)),
         ("bf16", 1001, 130, "bfloat16", (5, 131)),
     ):

@@ -160,3 +160,11 @@ def test_the_backward_pass_holds_at_most_64_mb_of_decoded_weight(format, k, n, l
     inputs = jax.eval_shape(lambda: (jnp.zeros((BATCH, k), jnp.bfloat16), [weight(k, n, format)] * layers))
     compiled = jax.jit(jax.grad(loss)).lower(*on_one_h100(inputs)).compile()
     assert 2**20 < compiled.memory_analysis().temp_size_in_bytes <= 64e6
+
+
+@pytest.mark.parametrize("method", ["absmax", "search"])
+def test_quantizing_takes_at_most_three_times_the_dense_matrix(method):
+    dense = on_one_h100(jax.ShapeDtypeStruct((4096, 24576), jnp.bfloat16))
+    compiled = jax.jit(functools.partial(jax_nvfp4.quantize, method=method)).lower(dense).compile()
+    size = 2 * math.prod(dense.shape)
+    assert size + bytes_beyond_the_arguments(compiled) <= 3 * size

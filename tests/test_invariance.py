@@ -40,6 +40,8 @@ def test_every_format_and_dtype(format):
     w, _ = random_weight(format, oracle.round_k(format, 2100), 1100)
     for dtype in DTYPES:
         assert_invariant(w, dtype)
+    x = activations((65, w.shape[0]))
+    np.testing.assert_array_equal(product(np.resize(x, (8192, w.shape[0])), w), np.resize(product(x, w), (8192, 1100)))
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "Q5_0", "f16"])

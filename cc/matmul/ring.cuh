@@ -77,7 +77,9 @@ struct Ring {
              (Width == kWidestNorm ? slot : stage) * (kActivationBytes / 16) + half * (kBoxBytes / 16);
     }
     __device__ void release(int half) const {
-      if (half == 0 && ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
+      if (half == 1) return;
+      __syncwarp();  // so that one lane may speak for the others' reads
+      if (ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
     }
     __device__ void advance() {
       previous = stage;

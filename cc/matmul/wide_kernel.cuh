@@ -47,6 +47,7 @@ struct WideRing {
   }
   __device__ void release(int half) const {
     const int box = half ? 2 * stage : 2 * (stage ? stage : work.stages) - 1;
+    __syncwarp();  // so that one lane may speak for the others' reads
     if (threadIdx.x % 32 > 0) return;
     ptx::barrier_arrive(drained(box));
     if (work.sharers > 1) ptx::barrier_arrive_in_cluster(ptx::in_cta(1 - blockIdx.x % 2, drained(box)));
