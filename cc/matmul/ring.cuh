@@ -77,11 +77,10 @@ struct Ring {
              (Width == kWidestNorm ? slot : stage) * (kActivationBytes / 16) + half * (kBoxBytes / 16);
     }
     __device__ void release(int half) const {
-      if (half == 1) return;
-      __syncwarp();  // so that one lane may speak for the others' reads
-      if (ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
+      if (half == 0 && ring.lane == 0) ptx::barrier_arrive(ring.drained(previous));
     }
     __device__ void advance() {
+      __syncwarp();  // so that one lane may release the chunk for all
       previous = stage;
       if (++stage == ring.work.stages) stage = 0, parity ^= 1;
       if (++slot == ring.work.slots) slot = 0;
