@@ -8,8 +8,9 @@ template <class Layout>
 void launch(Queue& queue, const AttentionParams& p) {
   const int units = p.sequences * p.kv_heads.value, rows = p.queries * p.group.value;
   if (!p.partials) {
-    const dim3 grid(units * ceil_div(rows, kWalkRows), ceil_div(Layout::kSlices, kWalkSlices));
-    return queue.launch(walk_kernel<Layout>, {grid, dim3(32 * kWalkWarps), sizeof(WalkMemory<Layout>)}, p);
+    using Memory = WalkMemory<Layout>;
+    const dim3 grid(units * ceil_div(rows, Memory::kRows), ceil_div(Layout::kSlices, kWalkSlices));
+    return queue.launch(walk_kernel<Layout>, {grid, dim3(32 * Memory::kWarps), sizeof(Memory)}, p);
   }
   // A table may be far wider than any sequence is long, and even a CTA with nothing to do takes time.
   const int tiles = ceil_div(rows, kWarpRows);

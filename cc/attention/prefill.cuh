@@ -6,25 +6,27 @@
 
 namespace jax_nvfp4 {
 
-constexpr int kWalkWarps = 4, kWalkRows = kWalkWarps * kWarpRows;
+constexpr int kLeastSharedBytes = 96 * 1024;  // every GPU gives a CTA a little more
 constexpr int kWalkSlices = 8;  // whose sums and totals fit in registers; a longer head takes two CTAs
 
 template <class Layout>
 struct WalkMemory {
   static constexpr int kStepBytes = kStepTokens * Layout::kTokenBytes;
-  static constexpr int kQueryBytes = kWalkWarps * Layout::kQueryBytes;
-  static constexpr int kStages =
-      4 * kStepBytes + kQueryBytes <= 96 * 1024 ? 2 : 1;  // every GPU has that much
+  static constexpr int kWarps = 2 * kStepBytes + 4 * Layout::kQueryBytes <= kLeastSharedBytes ? 4 : 2;
+  static constexpr int kRows = kWarps * kWarpRows, kQueryBytes = kWarps * Layout::kQueryBytes;
+  static constexpr int kStages = 4 * kStepBytes + kQueryBytes <= kLeastSharedBytes ? 2 : 1;
+  static_assert(2 * kStages * kStepBytes + kQueryBytes <= kLeastSharedBytes);
 
   uint8_t keys[kStages][kStepBytes], values[kStages][kStepBytes];
-  uint8_t queries[kWalkWarps][Layout::kQueryBytes];
-  float factors[kWalkRows];
+  uint8_t queries[kWarps][Layout::kQueryBytes];
+  float factors[kRows];
 };
 
 // Launched with a grid of (sequences * kv_heads * tiles of rows, shares of the features). Late queries have
 // the most to do, and go first.
 template <class Layout>
-__global__ void __launch_bounds__(32 * kWalkWarps, 2) walk_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(32 * WalkMemory<Layout>::kWarps, 2)
+    walk_kernel(const __grid_constant__ AttentionParams p) {
   using Memory = WalkMemory<Layout>;
   constexpr int kSlices = std::min(Layout::kSlices, kWalkSlices), kTiles = kStepTokens / 8;
   extern __shared__ __align__(128) uint8_t walk_memory[];
@@ -35,14 +37,14 @@ __global__ void __launch_bounds__(32 * kWalkWarps, 2) walk_kernel(const __grid_c
 
   ptx::let_next_kernel_start();
   const int units = p.sequences * p.kv_heads.value, own_row = kWarpRows * warp + lane / 4;
-  const Rows rows(p, blockIdx.x % units, (gridDim.x - 1 - blockIdx.x) / units * kWalkRows, kWalkRows);
-  const Range all[] = {visible(p, rows.position(lane)), visible(p, rows.position(lane + 32))};
+  const Rows rows(p, blockIdx.x % units, (gridDim.x - 1 - blockIdx.x) / units * Memory::kRows, Memory::kRows);
+  const Range all[] = {visible(p, rows.position(lane)), visible(p, rows.position(lane + Memory::kRows - 32))};
   const Range wanted = hull(all[0], all[1]), common = overlap(all[0], all[1]);
   const Range seen[] = {visible(p, rows.position(own_row)), visible(p, rows.position(own_row + 8))};
   const float scale = logit_scale(p);
   ptx::wait_for_previous_kernel();
 
-  TokenCopier<Layout, kStepTokens, 32 * kWalkWarps> copier;
+  TokenCopier<Layout, kStepTokens, 32 * Memory::kWarps> copier;
   const auto copy = [&](int start) {
     if (start > wanted.last) return;
     const int stage = uint32_t(start) / kStepTokens % Memory::kStages;
