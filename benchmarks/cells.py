@@ -55,9 +55,7 @@ class Cell:
 def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     """`kernel_for(rows, n, k)` names the kernel that NVFP4 takes."""
     for n, k in SHAPES.values():
-        yield from (
-            Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")[: 2 + (rows == 1)]) for rows in ROWS
-        )
+        yield from (Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")) for rows in ROWS)
     for n, k in ODD_SHAPES:
         yield from (Cell("odd", "nvfp4", n, k, rows) for rows in (1, 8))
     for format, shapes in GGUF_SHAPES.items():

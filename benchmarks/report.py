@@ -96,6 +96,7 @@ def _gguf(rows: list[Row], h200: bool) -> Iterator[str]:
 
 def _sixteen_bit(rows: list[Row]) -> Iterator[str]:
     yield "## 16-bit weights"
+    yield "With bf16 activations, for which f16 weights take two terms. cuBLAS has bf16 weights throughout."
     if "cublas" in rows[0]:
         lines = []
         for format in ("bf16", "f16"):
@@ -258,9 +259,10 @@ def tables(results: dict[str, Any]) -> str:
         suites.setdefault(row["suite"], []).append(row)
     parts = [
         f"# {results['card']}",
-        f"Written by `benchmarks/run.py`, with jax {results['jax']}. The card read {results['read_tb_s']} TB/s and "
-        f"did {results['bf16_tflop_s']} bf16 TFLOP/s.\nTimes are microseconds per call; a number in a heading is a "
-        "row count. [The method](../../docs/performance.md).",
+        f"Written by `benchmarks/run.py`, with jax {results['jax']}. In its last run the card read "
+        f"{results['read_tb_s']} TB/s and did {results['bf16_tflop_s']} bf16 TFLOP/s.\nSuites may come from different "
+        "runs, and each has the floors and the peers of its own.\nTimes are microseconds per call; a number in a "
+        "heading is a row count. [The method](../../docs/performance.md).",
     ]
     if "nvfp4" in suites:
         parts += _nvfp4(suites["nvfp4"], h200)
