@@ -166,4 +166,9 @@ def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, **ope
 
     # JAX cannot lower what `grad` saves inside nested `shard_map`s, unless that is only their operands.
     saved = jax.checkpoint(body, prevent_cse=False) if mesh.manual_axes else body
-    return jax.shard_map(saved, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(given)
+    try:
+        return jax.shard_map(saved, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(given)
+    except ValueError as error:  # from jax 0.12, and the only public sign that `vmap` has taken every axis
+        if "at least one mesh axis" not in str(error):
+            raise
+    return body(given)  # which the batching rule then runs on each shard

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import jax_nvfp4
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,6 +23,8 @@ def test_links(page):
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
     ):
         path = page.parent / target if target else page
+        if target.startswith("../jax_nvfp4/"):  # the tests of a wheel have no source folder
+            path = Path(jax_nvfp4.__file__).parents[1] / target.removeprefix("../")
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)

@@ -40,7 +40,7 @@ def mesh_of(count, kind=AxisType.Explicit):
 
 
 def on_one_h100(tree):
-    sharding = jax.sharding.SingleDeviceSharding(h100s(1)[0])
+    sharding = jax.sharding.make_single_device_sharding(h100s(1)[0])
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
