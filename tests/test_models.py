@@ -1,5 +1,6 @@
 """Whole models against their producers' logits, generation, and the equality of sampling and scoring."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -97,6 +98,42 @@ def test_several_steps_in_a_call_give_the_same_tokens(monkeypatch):
         results.append(model.generate(given, 11, temperature=1.0, end_tokens=()))
     assert results[0].tokens == results[1].tokens and len(results[1].tokens[0]) == 11
     np.testing.assert_allclose(results[0].logprobs, results[1].logprobs, atol=0.1)
+
+
+class Watched:
+    """A step's result, which knows whether a copy of it to the host may still be under way."""
+
+    def __init__(self, result):
+        self.result, self.copying = result, False
+
+    def copy_to_host_async(self):
+        self.copying = True
+
+    def __array__(self, dtype=None, copy=None):
+        self.copying = False
+        return np.asarray(self.result)
+
+
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt, BrokenPipeError])
+def test_an_early_stop_leaves_no_copy_under_way(monkeypatch, error):
+    """One that ended as Python exits would abort the process."""
+    model, given, advance, results, seen = load("qwen3_ct"), prompts(5), _batch.advance, [], []
+    [tokens] = model.generate(given, 40, temperature=2.0, end_tokens=()).tokens
+
+    def watched(*arguments):
+        state, result = advance(*arguments)
+        results.append(Watched(result))
+        return state, results[-1]
+
+    def on_token(_, token):
+        seen.append(token)
+        if error and len(seen) == 2:
+            raise error
+
+    monkeypatch.setattr(_batch, "advance", watched)
+    with pytest.raises(error) if error else contextlib.nullcontext() as caught:  # noqa: F841, it keeps the frames alive
+        model.generate(given, 40, temperature=2.0, end_tokens=[tokens[1]], on_token=on_token)
+    assert seen == tokens[:2] and len(results) == 3 and not any(result.copying for result in results)
 
 
 def test_generation_stops_at_the_end_of_the_context():

@@ -6,7 +6,7 @@ Every size that a program sees is a power of two, so new lengths seldom compile 
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,7 @@ MOST_PIECES = 8  # in one call
 GPU_STEPS = 8
 
 Tokens = NDArray[np.int32]
+Step = tuple[list[int], NDArray[np.float32]]  # each sequence's token and its log-probability
 
 
 @jax.tree_util.register_dataclass
@@ -147,19 +148,24 @@ class Batch:
             top_p=jax.device_put(np.float32(top_p)) if temperature and top_p < 1 else None,
         )
 
-    def decode(self, state: State, request: Request, steps: int) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
-        """Yields each step's tokens and log-probabilities, while later steps run."""
+    def decode(self, state: State, request: Request, steps: int) -> Generator[Step, None, None]:
+        """Yields each step's tokens and log-probabilities, while later steps run. Closing it waits for those."""
         calls, rest = divmod(max(steps - 1, 0), steps_per_call())
         counts = collections.deque([1] * (steps > 0) + [steps_per_call()] * calls + [1] * rest)
         running: collections.deque[jax.Array] = collections.deque()
-        for done in range(len(counts)):
-            # One call runs while the host reads the last. The first token waits for no later call.
-            while counts and len(running) <= min(done, 1):
-                state, result = advance(self.weights, state, self.rope, request, counts.popleft())
-                result.copy_to_host_async()
-                running.append(result)
-            for tokens, bits in np.asarray(running.popleft()):
-                yield tokens.tolist(), bits.view(np.float32)
+        try:
+            for done in range(len(counts)):
+                # One call runs while the host reads the last. The first token waits for no later call.
+                while counts and len(running) <= min(done, 1):
+                    state, result = advance(self.weights, state, self.rope, request, counts.popleft())
+                    running.append(result)
+                    result.copy_to_host_async()
+                for tokens, bits in np.asarray(running.popleft()):
+                    yield tokens.tolist(), bits.view(np.float32)
+        finally:
+            # A copy to the host that ends while Python is exiting aborts the process.
+            for result in running:
+                np.asarray(result)
 
 
 def cut(sequences: Sequence[NDArray[Any]], pieces: Sequence[Piece], padding: int) -> Tokens:

@@ -1,5 +1,6 @@
 """`load`, and the model that it returns."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -111,20 +112,21 @@ class Model:
         logprobs: list[list[np.float32]] = [[] for _ in rows]
         if active := [i for i, count in enumerate(room) if count]:
             batch = self._batch([len(row) + count - 1 for row, count in zip(rows, room, strict=True)])
-            for chosen, scores in batch.decode(*batch.start(rows, temperature, top_p, seed), max(room)):
-                for i in active:
-                    tokens[i].append(chosen[i])
-                    logprobs[i].append(scores[i])
-                    if math.isnan(scores[i]):
-                        raise FloatingPointError(
-                            f"generate: the logits of prompts[{i}] are NaN at new token {len(tokens[i])}; "
-                            "the checkpoint holds a NaN, or its activations overflow"
-                        )
-                    if on_token:
-                        on_token(i, chosen[i])
-                active = [i for i in active if chosen[i] not in ends and len(tokens[i]) < room[i]]
-                if not active:
-                    break
+            with contextlib.closing(batch.decode(*batch.start(rows, temperature, top_p, seed), max(room))) as steps:
+                for chosen, scores in steps:
+                    for i in active:
+                        tokens[i].append(chosen[i])
+                        logprobs[i].append(scores[i])
+                        if math.isnan(scores[i]):
+                            raise FloatingPointError(
+                                f"generate: the logits of prompts[{i}] are NaN at new token {len(tokens[i])}; "
+                                "the checkpoint holds a NaN, or its activations overflow"
+                            )
+                        if on_token:
+                            on_token(i, chosen[i])
+                    active = [i for i in active if chosen[i] not in ends and len(tokens[i]) < room[i]]
+                    if not active:
+                        break
         return Generation(tokens, [np.array(row, np.float32) for row in logprobs])
 
     def _batch(self, lengths: Sequence[int]) -> Batch:
