@@ -18,6 +18,7 @@ from jax_nvfp4 import models
 from jax_nvfp4.__main__ import main
 from jax_nvfp4.models import _export
 from jax_nvfp4.models._chat import Chat
+from jax_nvfp4.models._template import render
 
 DATA = Path(__file__).parent / "data"
 TEMPLATE = """\
@@ -64,12 +65,26 @@ def test_the_chat_template_in_each_of_its_places(folder):
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [(None, "pass --raw"), ("{% if %}", "template of .* failed"), ("{{ raise_exception('no users') }}", "no users")],
+    [
+        (None, "pass --raw"),
+        (["w1"], "chat_template must be text"),
+        ("{% if %}", "template of .* failed"),
+        ("{{ raise_exception('no users') }}", "no users"),
+    ],
 )
 def test_a_template_that_cannot_be_applied(folder, template, message):
     configure(folder, chat_template=template)
     with pytest.raises(ValueError, match=message):
         Chat(folder).question("w10")
+
+
+def test_templates_have_the_extensions_of_transformers():
+    message = {"role": "user", "content": "é <b> & 'c'"}
+    assert render("{{ m | tojson }}", m=message) == """{"role": "user", "content": "é <b> & 'c'"}"""
+    assert render("{{ ['é', 1] | tojson(ensure_ascii=True, separators=(',', ':')) }}") == r'["\u00e9",1]'
+    marked = "{% set a = 1 %}{% generation %}\n{% set a = a + 1 %}{{ a }}{%- endgeneration %}{{ a }}"
+    assert render(marked) == "21"
+    assert render("{% for i in [4, 5] %}{{ i }}{% break %}{% endfor %}{{ strftime_now('%%') }}") == "4%"
 
 
 def test_generate_prints_the_answer_and_its_speed(folder, capsys):

@@ -1,9 +1,8 @@
 """Between text and tokens: a Hugging Face tokenizer and its chat template."""
 
-import datetime
 import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from jax_nvfp4.models._config import read_json
 from jax_nvfp4.models._source import require, text_files
@@ -26,14 +25,12 @@ class Chat:
         self._tokenizer.no_padding()
 
         settings = read_json(file.with_name("tokenizer_config.json"))
-        self._special = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in (read_json(file.with_name("special_tokens_map.json")) | settings).items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+        named = read_json(file.with_name("special_tokens_map.json")) | settings
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        self._special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
         separate = file.with_name("chat_template.jinja")
         template = separate.read_text(encoding="utf-8-sig") if separate.is_file() else settings.get("chat_template")
-        if isinstance(template, list):
+        if isinstance(template, list) and all(isinstance(one, dict) for one in template):
             template = next((one.get("template") for one in template if one.get("name") == "default"), None)
         self._template, self._name = template, name
 
@@ -49,19 +46,21 @@ class Chat:
         """The tokens of a conversation, up to where the answer begins."""
         if not self._template:
             raise ValueError(f"{self._name} has no chat template; pass --raw to continue the prompt as plain text")
-        sandbox = require("jinja2.sandbox", "applying a chat template")
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        if not isinstance(self._template, str):
+            raise ValueError(
+                f"{self._name}: chat_template must be text, or a list of objects with a name and a template"
+            )
+        require("jinja2", "applying a chat template")
+        from jax_nvfp4.models._template import render
+
         turns = [("user", text)] if system is None else [("system", system), ("user", text)]
         try:
-            rendered = environment.from_string(self._template).render(
+            rendered = render(
+                self._template,
                 messages=[{"role": role, "content": content} for role, content in turns],
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,
-                raise_exception=_refuse,
-                strftime_now=datetime.datetime.now().strftime,
                 **self._special,
             )
         except Exception as error:  # a template is a program, and can raise anything
@@ -79,7 +78,3 @@ class Chat:
         except UnicodeEncodeError:
             raise ValueError("the prompt is not valid UTF-8") from None
         return self._tokenizer.encode(text, **options).ids
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)

@@ -63,10 +63,10 @@ class _Settings:
         found = "missing" if self.get(key) is None else repr(self.get(key))
         return ValueError(f"{self.file}: {self.spelling.get(key, key)} is {found}; {rule}")
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or value < 1:
-            raise self.error(key, "it must be a positive integer")
+        if type(value) is not int or value < least:
+            raise self.error(key, "it must be a positive integer" + " or 0" * (least == 0))
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
@@ -74,6 +74,11 @@ class _Settings:
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.error(key, "it must be a positive number")
         return float(value)
+
+    def flag(self, key: str) -> bool:
+        if self.get(key, False) not in (False, True):
+            raise self.error(key, "it must be true or false")
+        return bool(self.get(key))
 
     def section(self, key: str) -> dict[str, Any]:
         if not isinstance(self.get(key, {}), dict):
@@ -151,7 +156,7 @@ def _config(settings: _Settings, fp8_cache: bool, end_tokens: list[int]) -> Conf
     for key, whole in (("partial_rotary_factor", 1), ("rotary_dim", head_dim)):
         if settings.get(key, whole) != whole:
             raise settings.error(key, "RoPE on a part of each head is not supported")
-    model_type, bias = settings.get("model_type"), bool(settings.get("attention_bias"))
+    model_type, bias = settings.get("model_type"), settings.flag("attention_bias")
     return Config(
         layers=settings.count("num_hidden_layers"),
         hidden=hidden,
@@ -165,7 +170,7 @@ def _config(settings: _Settings, fp8_cache: bool, end_tokens: list[int]) -> Conf
         qk_norm=model_type == "qwen3",
         qkv_bias=bias or model_type == "qwen2",
         out_bias=bias and model_type != "qwen2",
-        tied=bool(settings.get("tie_word_embeddings")),
+        tied=settings.flag("tie_word_embeddings"),
         fp8_cache=fp8_cache,
         end_tokens=tuple(dict.fromkeys(end_tokens)),
     )
@@ -179,14 +184,15 @@ def _refuse_other_models(settings: _Settings) -> None:
         raise settings.error("model_type", supported)
     if settings.get("hidden_act", "silu") not in ("silu", "swish"):
         raise settings.error("hidden_act", "only 'silu' is supported")
-    if settings.get("mlp_bias"):
+    if settings.flag("mlp_bias"):
         raise settings.error("mlp_bias", "biases in the MLP are not supported")
     # Only the layers from max_window_layers on would slide.
-    slides = settings.get("use_sliding_window") and settings.get("sliding_window")
-    if slides and settings.get("max_window_layers", 0) < settings.count("num_hidden_layers"):
+    slides = settings.flag("use_sliding_window") and settings.get("sliding_window")
+    if slides and settings.count("max_window_layers", 0, least=0) < settings.count("num_hidden_layers"):
         raise settings.error("use_sliding_window", "sliding-window layers are not supported")
-    if any(kind != "full_attention" for kind in settings.get("layer_types", [])):
-        raise settings.error("layer_types", "only 'full_attention' is supported")
+    kinds = settings.get("layer_types", [])
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+        raise settings.error("layer_types", "only a list of 'full_attention' is supported")
 
 
 def _frequencies(settings: _Settings, head_dim: int) -> NDArray[np.float64]:
