@@ -122,8 +122,8 @@ def leaves(caller: str, cache: object) -> dict[str, jax.Array]:
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"{caller}: cache is a {type(cache).__name__}; make one with PagedKVCache.create")
     named = {
-        "k": jnp.asarray(cache.k),
-        "v": jnp.asarray(cache.v),
+        "k": checks.operand(f"{caller}: cache.k", cache.k),
+        "v": checks.operand(f"{caller}: cache.v", cache.v),
         "k_scale": checks.scale(f"{caller}: cache.k_scale", cache.k_scale),
         "v_scale": checks.scale(f"{caller}: cache.v_scale", cache.v_scale),
     }

@@ -21,22 +21,49 @@ def choice(what: str, value: object, options: Sequence[str]) -> None:
         raise ValueError(f"{what} is {value!r}; it must be {one_of([*map(repr, options)])}")
 
 
-def array(value: Any) -> Array:
+def _converted(what: str, convert: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        result = convert(value)
+    except (TypeError, ValueError) as error:
+        raise _not_an_array(what, value) from error
+    if result.dtype == object:
+        raise _not_an_array(what, value)
+    return result
+
+
+def _not_an_array(what: str, value: Any) -> TypeError:
+    found = "None" if value is None else f"a {type(value).__name__}"
+    if isinstance(value, np.ndarray):
+        found += f" of {value.dtype}"
+    return TypeError(f"{what} is {found}; it must be a rectangular array of numbers")
+
+
+def operand(what: str, value: Any) -> jax.Array:
+    """`value` as a JAX array. `what` is the caller and the argument: "matmul: x"."""
+    return _converted(what, jnp.asarray, value)
+
+
+def operands(caller: str, **values: Any) -> dict[str, jax.Array]:
+    """The same for each of the optional arguments that was given."""
+    return {name: operand(f"{caller}: {name}", value) for name, value in values.items() if value is not None}
+
+
+def array(what: str, value: Any) -> Array:
     """`value` as an array. Host data stays on the host, where checking it compiles nothing."""
     if isinstance(value, jax.Array):
         return value
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    return jnp.asarray(value) if traced else np.asarray(value)
+    return _converted(what, jnp.asarray if traced else np.asarray, value)
 
 
-def canonical(value: Any) -> Array:
-    """`array(value)` in the dtype that JAX would give it: float64 narrows unless x64 is on."""
-    data = array(value)
+def canonical(what: str, value: Any) -> Array:
+    """`array(what, value)` in the dtype that JAX would give it: float64 narrows unless x64 is on."""
+    data = array(what, value)
     return data if isinstance(data, jax.Array) else np.asarray(data, jax.dtypes.canonicalize_dtype(data.dtype))
 
 
 def dtype(what: str, actual: Any, allowed: Sequence[Any]) -> np.dtype:
-    """`actual` as one of the `allowed` dtypes. `what` is the caller and the argument: "matmul: x"."""
+    """`actual` as one of the `allowed` dtypes."""
     names = one_of([np.dtype(kind).name for kind in allowed])
     try:
         kind: np.dtype = np.dtype(actual)
@@ -49,7 +76,7 @@ def dtype(what: str, actual: Any, allowed: Sequence[Any]) -> np.dtype:
 
 def matrix(what: str, value: Any, allowed: Sequence[Any], axes: str) -> Array:
     """`value` as a matrix that is not empty, of one of the `allowed` dtypes."""
-    result = array(value)
+    result = array(what, value)
     dtype(what, result.dtype, allowed)
     if result.ndim != 2 or 0 in result.shape:
         raise ValueError(f"{what} has shape {result.shape}; it must be a matrix {axes} that is not empty")
@@ -83,7 +110,7 @@ def floats(what: str, value: Any, shape: tuple[int, ...], meaning: str, allowed:
 
 def indices(what: str, value: Any, allowed: Sequence[Any]) -> Array:
     """`value` as integers. Where host data has to narrow, a bad index does not wrap round to a good one."""
-    data = array(value)
+    data = array(what, value)
     if isinstance(data, np.ndarray) and data.dtype == np.int64:
         return np.clip(data, -1, np.iinfo(np.int32).max).astype(np.int32)
     dtype(what, data.dtype, allowed)
@@ -92,7 +119,7 @@ def indices(what: str, value: Any, allowed: Sequence[Any]) -> Array:
 
 def real(what: str, value: Any) -> Array:
     """`value` as float32, on the host unless it is traced."""
-    data = array(value)
+    data = array(what, value)
     if not (jnp.issubdtype(data.dtype, jnp.floating) or isinstance(value, int)):
         raise TypeError(f"{what} is {data.dtype.name}; it must be a float, such as float32")
     with np.errstate(over="ignore"):

@@ -64,7 +64,7 @@ def from_nvfp4(
     n, k = codes.shape[0], 2 * codes.shape[1]
     if k % 16:
         raise ValueError(f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16")
-    scales = checks.array(scales)
+    scales = checks.array("from_nvfp4: scales", scales)
     checks.dtype("from_nvfp4: scales", scales.dtype, checks.E4M3_OR_BYTES)
     scales = _unswizzle(_bytes(scales), n, k // 16) if swizzled else _bytes(scales)
     if scales.shape != (n, k // 16):

@@ -168,7 +168,7 @@ def apply_layer(
     preferred_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """The layer's result. With the `kernel_dtype` that `w` replaced, types promote as Flax has them."""
-    x = jnp.asarray(x)
+    x = checks.operand(f"{what}: the input", x)
     if matrix_shape(what, w, "the kernel") != product.matrix:
         raise ValueError(f"{what}: the kernel has shape {w.shape}, but the layer needs {product.matrix}")
     if dtype is None and kernel_dtype is None:

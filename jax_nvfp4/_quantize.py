@@ -32,7 +32,7 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     """
     checks.choice("quantize: format", format, ["nvfp4", *_SIXTEEN_BIT])
     checks.choice("quantize: method", method, METHODS)
-    dense = checks.matrix("quantize: dense", checks.canonical(dense), checks.FLOATS, "[K, N]")
+    dense = checks.matrix("quantize: dense", checks.canonical("quantize: dense", dense), checks.FLOATS, "[K, N]")
     dense = frozen("quantize", dense)
     k, n = dense.shape
     if format == "nvfp4" and k % 16:
@@ -65,7 +65,7 @@ def quantize_vector(x: ArrayLike, *, method: str = "absmax") -> tuple[jax.Array,
       with a NaN or an infinity gets a global scale of NaN.
     """
     checks.choice("quantize_vector: method", method, METHODS)
-    vectors = checks.canonical(x)
+    vectors = checks.canonical("quantize_vector: x", x)
     checks.dtype("quantize_vector: x", vectors.dtype, checks.FLOATS)
     if vectors.ndim == 0 or vectors.shape[-1] % 16 or not vectors.shape[-1]:
         raise ValueError(

@@ -23,7 +23,7 @@ def unswizzle(scales: checks.Array, rows: int, columns: int) -> checks.Array:
 
 
 def _matrices(caller: str, scales: ArrayLike) -> jax.Array:
-    array = jnp.asarray(scales)
+    array = checks.operand(f"{caller}: scales", scales)
     checks.dtype(f"{caller}: scales", array.dtype, checks.E4M3_OR_BYTES)
     if array.ndim < 2:
         raise ValueError(

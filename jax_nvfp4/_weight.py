@@ -119,6 +119,28 @@ def wrap(
     return QuantizedWeight(packed, scale, pre_quant_scale, format, (k if k % block_k else 0, n if n % block_n else 0))
 
 
+def _altered(what: str, w: QuantizedWeight, fault: str) -> ValueError:
+    found = ", ".join(
+        f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else type(leaf).__name__
+        for leaf in jax.tree.leaves(w)
+    )
+    return ValueError(
+        f"{what} has the leaves ({found}), but {fault}; do not cast or reshape the leaves. "
+        "jax.tree.map passes a weight by with is_leaf=lambda node: isinstance(node, QuantizedWeight)"
+    )
+
+
+def _check_types(what: str, w: QuantizedWeight) -> None:
+    """Casting a whole model with `jax.tree.map` reaches into its weights, and would round their scales."""
+    words = FORMATS[w.format].block_shape[-1]
+    factors = [w._scale] if w._pre_quant_scale is None else [w._scale, w._pre_quant_scale]
+    packed, *others = (getattr(leaf, "dtype", None) for leaf in (w._packed, *factors))
+    if packed != np.uint32 or w._packed.shape[-3:][2:] != (words,) or any(other != np.float32 for other in others):
+        raise _altered(
+            what, w, f"a {w.format!r} weight has uint32[..., N blocks, K blocks, {words}] and float32 scales"
+        )
+
+
 def stack_shape(caller: str, w: object, name: str = "w") -> tuple[int, ...]:
     """The shape of an argument that must be a `QuantizedWeight`, stacked or not."""
     if not isinstance(w, QuantizedWeight):
@@ -126,12 +148,17 @@ def stack_shape(caller: str, w: object, name: str = "w") -> tuple[int, ...]:
             f"{caller}: {name} is a {type(w).__name__}, not a QuantizedWeight; "
             "make one with quantize, load_weights or a from_* function"
         )
+    _check_types(f"{caller}: {name}", w)
     sides = zip(w._padded, w._piece, w._padding, strict=True)
     if any(padding and padded % (piece + padding) for padded, piece, padding in sides):
         raise ValueError(
             f"{caller}: {name}'s leaves have been split in a way that its padding does not allow; place it with "
             "jax_nvfp4.shard, and give shard_map the specs that its leaves then have"
         )
+    *stack, k, n = w.shape
+    smoothing = w._pre_quant_scale
+    if w._scale.shape not in ((*stack,), (*stack, n)) or (smoothing is not None and smoothing.shape != (*stack, k)):
+        raise _altered(f"{caller}: {name}", w, f"the scales do not fit its shape {w.shape}")
     return w.shape
 
 

@@ -13,8 +13,11 @@ from jax_nvfp4 import (
     from_fp8,
     from_gguf,
     from_nvfp4,
+    log_softmax,
     matmul,
+    nvfp4_gemv,
     quantize,
+    save_weights,
     to_nvfp4,
 )
 
@@ -45,6 +48,13 @@ CASES = [
     (lambda w: matmul(X, DENSE), "w is a ndarray, not a QuantizedWeight; make one with quantize"),
     (lambda w: matmul(X, stacked(w)), r"stack of weights, of shape \(1, 32, 5\).*vmap"),
     (lambda w: matmul(X, jax.tree.map(lambda a: a.astype("f2"), w)), "do not cast or reshape the leaves"),
+    (lambda w: matmul(None, w), "matmul: x is None; it must be a rectangular array"),
+    (lambda w: matmul(w, w), "matmul: x is a QuantizedWeight; it must be"),
+    (lambda w: matmul(X, w, bias={"bias": X[0]}), "matmul: bias is a dict"),
+    (lambda w: embed(w, [[1], [2, 3]]), "embed: ids is a list; it must be a rectangular array"),
+    (lambda w: quantize(w), "quantize: dense is a QuantizedWeight"),
+    (lambda w: log_softmax(None), "log_softmax: logits is None"),
+    (lambda w: nvfp4_gemv(CODES[None], SCALES[None], CODES[:1], None), "nvfp4_gemv: b_scales is None"),
     (lambda w: matmul(X, w, bias=X[0]), r"bias has shape \(32,\); it must be \(5,\)"),
     (lambda w: matmul(X, w, bias=np.ones(5, "i4")), "bias is int32"),
     (lambda w: matmul(X, w, out_dtype=jnp.int8), "out_dtype is int8; it must be bfloat16"),
@@ -110,6 +120,38 @@ CASES = [
 def test_fails_at_trace_time(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(call, ones(5, 32))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, _: matmul(X, w),
+        lambda w, _: dequantize(w),
+        lambda w, _: embed(w, [0]),
+        lambda w, _: to_nvfp4(w),
+        lambda w, _: concatenate([w, w]),
+        lambda w, folder: save_weights(folder / "model.safetensors", {"layer.weight": w}),
+    ],
+    ids=["matmul", "dequantize", "embed", "to_nvfp4", "concatenate", "save_weights"],
+)
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda leaf: leaf.astype(jnp.bfloat16) if leaf.ndim == 0 else leaf,
+        lambda leaf: leaf.astype(jnp.bfloat16) if leaf.ndim == 1 else leaf,
+        lambda leaf: leaf.astype(jnp.int32) if leaf.ndim == 3 else leaf,
+        lambda leaf: leaf[..., :-1] if leaf.ndim == 3 else leaf,
+        lambda leaf: leaf[:-1] if leaf.ndim == 1 else leaf,
+        lambda leaf: jnp.ones(4) if leaf.ndim == 0 else leaf,
+        lambda leaf: leaf.ravel(),
+        lambda leaf: None,
+    ],
+    ids=["scale", "factors", "codes", "short codes", "short factors", "four scales", "flat", "none"],
+)
+def test_altered_leaves_are_refused(use, alter, tmp_path):
+    with pytest.raises(ValueError, match="do not cast or reshape the leaves"):
+        use(jax.tree.map(alter, smoothed()), tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_device_arrays_are_checked_too():

@@ -291,3 +291,14 @@ def test_a_chain_does_not_read_a_cache_in_the_call_that_overwrites_it():
 
     calls = oracle.cuda_calls(stale, activations((1, 1, 256)), jax_nvfp4.PagedKVCache.create(2, 16, 1, 64))
     assert calls == ["fused_qkv", "fused_qkv", "paged_attention"]
+
+
+@pytest.mark.parametrize("format", [*oracle.FORMATS, "smoothed"])
+def test_jaxs_strictest_settings(format):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        w, dense = smoothed_weight() if format == "smoothed" else random_weight(format, 256, N)
+        x = activations((2, 3, len(dense)), "f4")
+        y, pull_back = jax.vjp(lambda x: matmul(x, w), x)
+        gradient, columns = pull_back(y)[0], jax_nvfp4.embed(w, [5, 69], dtype=jnp.float32)
+    assert relative_error(y, x @ dense) <= 5e-5 and relative_error(gradient, x @ dense @ dense.T) <= 1e-4
+    assert relative_error(columns, dense.T[[5, 69]]) <= 1e-6

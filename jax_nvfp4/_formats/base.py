@@ -86,7 +86,7 @@ def bytes_to_units(data: jax.Array) -> jax.Array:
 
 def units_to_bytes(units: jax.Array) -> jax.Array:
     """The inverse of `bytes_to_units`."""
-    data = (units[..., None] >> np.array([0, 8], np.uint16)).astype(jnp.uint8)
+    data = layout.shifted_right(units[..., None], np.array([0, 8], np.uint16)).astype(jnp.uint8)
     return data.reshape(*units.shape[:-1], 2 * units.shape[-1])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_nvfp4._formats import fp4, integers
 from jax_nvfp4._formats.base import Fields, Format, bytes_to_units, chunked
+from jax_nvfp4._formats.layout import shifted_right
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ def _digits(data: jax.Array, bits: int, run: int) -> jax.Array:
     """Splits bytes into digits of `bits`: each `run` of bytes gives all its lowest digits, then the next."""
     runs = data.reshape(*data.shape[:2], -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (runs >> shifts & (1 << bits) - 1).reshape(*data.shape[:2], -1)
+    return (shifted_right(runs, shifts) & (1 << bits) - 1).reshape(*data.shape[:2], -1)
 
 
 def _chunks(per_block: jax.Array, size: int = 128) -> jax.Array:

@@ -54,6 +54,11 @@ def from_registers(registers: jax.Array) -> jax.Array:
     return steps.transpose(0, 5, 1, 3, 4, 2, 6).reshape(pairs, 2, chunks, BLOCK_K)
 
 
+def shifted_right(values: jax.Array, shifts: np.ndarray) -> jax.Array:
+    """`values >> shifts` over the last axes, also where the user has told JAX to refuse implicit rank promotion."""
+    return values >> jax.lax.broadcast_to_rank(shifts, values.ndim)
+
+
 def join_halves(halves: jax.Array) -> jax.Array:
     """`[..., 2]` 16-bit values as words, the first in the low half."""
     halves = halves.astype(jnp.uint32)
@@ -62,7 +67,7 @@ def join_halves(halves: jax.Array) -> jax.Array:
 
 def split_halves(words: jax.Array) -> jax.Array:
     """The inverse of `join_halves`."""
-    return (words[..., None] >> np.array([0, 16], np.uint32)).astype(jnp.uint16)
+    return shifted_right(words[..., None], np.array([0, 16], np.uint32)).astype(jnp.uint16)
 
 
 def pack_stream(registers: jax.Array, bits: int) -> jax.Array:
@@ -71,7 +76,9 @@ def pack_stream(registers: jax.Array, bits: int) -> jax.Array:
     groups = registers.reshape(*registers.shape[:-2], _REGISTERS // count, count, 2).astype(jnp.uint32)
     starts = np.arange(count) * bits - 16 * np.arange(count * bits // 16)[:, None]  # [unit, code]
     left, right = (np.clip(shift, 0, 16).astype(np.uint32)[..., None] for shift in (starts, -starts))
-    units = (groups[..., None, :, :] << left >> right & 0xFFFF).sum(axis=-2, dtype=jnp.uint32)
+    units = (
+        shifted_right(groups[..., None, :, :] << jax.lax.broadcast_to_rank(left, groups.ndim + 1), right) & 0xFFFF
+    ).sum(axis=-2, dtype=jnp.uint32)
     return join_halves(units).reshape(*registers.shape[:-2], 2 * bits)
 
 
@@ -82,4 +89,4 @@ def unpack_stream(words: jax.Array, bits: int) -> jax.Array:
     window = halves[..., unit, :]
     if 16 % bits:
         window |= halves[..., np.minimum(unit + 1, 2 * bits - 1), :] << 16
-    return (window >> shift[:, None] & (1 << bits) - 1).astype(jnp.uint16)
+    return (shifted_right(window, shift[:, None]) & (1 << bits) - 1).astype(jnp.uint16)

@@ -22,7 +22,7 @@ from jax_nvfp4._io import safetensors_header, safetensors_layers
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
 from jax_nvfp4._shard import whole
-from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight import QuantizedWeight, stack_shape
 
 _FLOAT_FORMATS = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 
@@ -121,7 +121,7 @@ def _entry(name: str, value: object) -> _Entry:
             raise ValueError(f"{what} is split over several processes; replicate it, and save from one of them")
     if isinstance(value, QuantizedWeight):
         return _matrix(what, name, value)
-    return _array(what, name, checks.array(value))
+    return _array(what, name, checks.array(what, value))
 
 
 def _array(what: str, name: str, value: checks.Array) -> _Entry:
@@ -148,7 +148,7 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
             f"{what} has format {w.format!r}, which only GGUF stores; it must be {formats}. "
             "Keep the GGUF file, or round it again with quantize(dequantize(w))"
         )
-    if len(w.shape) != 2:
+    if len(stack_shape("save_weights", w, repr(name))) != 2:
         raise ValueError(
             f"{what} is a stack of weights, of shape {w.shape}; save each jax.tree.map(lambda leaf: leaf[i], w) "
             "under a name of its own"

@@ -169,7 +169,7 @@ def paged_attention(
     Returns:
       An array of `q`'s shape.
     """
-    q = jnp.asarray(q)
+    q = checks.operand("paged_attention: q", q)
     leaves = _cache.leaves("paged_attention", cache)
     if q.ndim != 4:
         raise ValueError(f"paged_attention: q has shape {q.shape}; it must be [sequences, queries, q_heads, head_dim]")
@@ -191,8 +191,9 @@ def paged_attention(
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
-    given = {"q": q, "page_table": page_table, "positions": positions, "q_scale": q_scale, **leaves}
-    operands = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
+    operands = checks.operands(
+        "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, **leaves
+    )
     if (mesh := _mesh.explicit("paged_attention", operands)) is not None:
         return _on_mesh(mesh, spec, implementation, **operands)
     return _ATTENTION(spec, implementation, **operands)[0]

@@ -1,6 +1,6 @@
 """`concatenate` and `interleave`: several layers with the same inputs as one weight, and so as one call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +60,8 @@ def _shared_inputs(caller: str, weights: dict[str, QuantizedWeight]) -> int:
 
 def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """Joins weights of one format and one K along N. Each keeps its own global scale, so nothing is rounded."""
-    if isinstance(weights, QuantizedWeight):
-        raise TypeError("concatenate: weights is one QuantizedWeight; it must be a list of them")
+    if not isinstance(weights, Iterable):
+        raise TypeError(f"concatenate: weights is a {type(weights).__name__}; it must be a list of QuantizedWeights")
     weights = list(weights)
     if not weights:
         raise ValueError("concatenate: weights is empty; it must hold at least one QuantizedWeight")

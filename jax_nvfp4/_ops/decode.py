@@ -17,9 +17,9 @@ from jax_nvfp4._weight import QuantizedWeight, check_one_piece, frozen, matrix_s
 
 def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
     """The float32 values `[outputs, K]` of some outputs of `w`."""
-    values = FORMATS[w.format].decode(*fields, scale[..., None, None])
+    values = FORMATS[w.format].decode(*fields, jax.lax.broadcast_to_rank(scale[..., None, None], 3))
     rows = values.reshape(values.shape[0], values.shape[1] * values.shape[2])[:, : w.shape[0]]
-    return rows if w._pre_quant_scale is None else rows * w._pre_quant_scale
+    return rows if w._pre_quant_scale is None else rows * w._pre_quant_scale[None]
 
 
 def dense_rows(w: QuantizedWeight) -> jax.Array:
@@ -91,7 +91,7 @@ def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16
     An id outside `0..N-1` gives a row of NaN.
     """
     matrix_shape("embed", w)
-    ids = checks.array(ids)
+    ids = checks.array("embed: ids", ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"embed: ids is {ids.dtype.name}; it must be an integer type, such as int32")
     if isinstance(ids, np.ndarray):  # narrowing to int32 must not wrap a bad id round to a good one

@@ -128,14 +128,14 @@ def nvfp4_gemv(
     Returns:
       `[L, M]`.
     """
-    a = jnp.asarray(a)
+    a = checks.operand("nvfp4_gemv: a", a)
     if a.ndim != 3:
         raise ValueError(f"nvfp4_gemv: a has shape {a.shape}; it must be [L, M, K/2]")
     factors = checks.real("nvfp4_gemv: scale", scale)
     checks.values("nvfp4_gemv: scale", factors, checks.non_finite, "is NaN or infinite", "it must be finite")
     spec = _Spec(bool(swizzled), checks.dtype("nvfp4_gemv: out_dtype", out_dtype, checks.FLOATS))
     given = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "scale": factors}
-    operands = {name: jnp.asarray(value) for name, value in given.items()}
+    operands = {name: checks.operand(f"nvfp4_gemv: {name}", value) for name, value in given.items()}
     if (mesh := _mesh.explicit("nvfp4_gemv", operands)) is not None:
         return _on_mesh(mesh, spec, implementation, **operands)
     return _GEMV(spec, implementation, **operands)[0]

@@ -211,9 +211,8 @@ def matmul(
       `[..., N]`, or `[..., N/2]` with `swiglu`.
     """
     k, n = matrix_shape("matmul", w)
-    x = jnp.asarray(x)
-    given = {"bias": bias, "norm": norm, "residual": residual}
-    fused = {name: jnp.asarray(value) for name, value in given.items() if value is not None}
+    x = checks.operand("matmul: x", x)
+    fused = checks.operands("matmul", bias=bias, norm=norm, residual=residual)
     checks.dtype("matmul: x", x.dtype, checks.FLOATS)
     if out_dtype is None:
         out_dtype = fused.get("residual", x).dtype

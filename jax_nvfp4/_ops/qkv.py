@@ -239,7 +239,7 @@ def fused_qkv(
     Returns:
       Q as `[..., q_heads, head_dim]`, in `x`'s dtype or E4M3; and the updated cache.
     """
-    x = jnp.asarray(x)
+    x = checks.operand("fused_qkv: x", x)
     operands: dict[str, Any] = _cache.leaves("fused_qkv", cache)
     if isinstance(w, Sequence) and len(w) != 3:
         raise ValueError(f"fused_qkv: w has {len(w)} items; it must be one weight, or (wq, wk, wv)")
@@ -253,7 +253,8 @@ def fused_qkv(
     if rope is not None:
         if not isinstance(rope, Sequence) or len(rope) != 2:
             raise TypeError(f"fused_qkv: rope is a {type(rope).__name__}; it must be a tuple of two arrays, (cos, sin)")
-        for name, part in zip(("cos", "sin"), map(jnp.asarray, rope), strict=True):
+        for name, value in zip(("cos", "sin"), rope, strict=True):
+            part = checks.operand(f"fused_qkv: rope's {name}", value)
             checks.dtype(f"fused_qkv: rope's {name}", part.dtype, checks.FLOATS)
             operands[name] = part.astype(jnp.float32)
     if q_scale is not None:
@@ -264,8 +265,7 @@ def fused_qkv(
     k, n = weights[0].shape[0], sum(spec.widths(operands["k"]))
     check_activations("fused_qkv", x, k, n)
     operands["slots"] = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
-    operands |= {"x": x, "bias": bias, "norm": norm, "q_norm": q_norm, "k_norm": k_norm}
-    operands = {name: jnp.asarray(value) for name, value in operands.items() if value is not None}
+    operands = checks.operands("fused_qkv", **operands, x=x, bias=bias, norm=norm, q_norm=q_norm, k_norm=k_norm)
     checks.floats("fused_qkv: bias", operands.get("bias"), (n,), "one per output")
 
     if (mesh := _mesh.explicit("fused_qkv", operands, weights)) is not None:

@@ -34,7 +34,7 @@ _LOGSUMEXP = Operation(
 
 def log_softmax(logits: ArrayLike, *, implementation: str | None = None) -> jax.Array:
     """Float32 log-probabilities over the last axis. With the CUDA kernel, a row's bits depend on that row alone."""
-    x = jnp.asarray(logits)
+    x = checks.operand("log_softmax: logits", logits)
     checks.dtype("log_softmax: logits", x.dtype, checks.FLOATS)
     x = x.astype(jnp.float32)
 
