@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+from jax_nvfp4._formats.ggml import TYPES
+
 SHAPES = {  # N, K
     "8b.qkv": (6144, 4096),
     "8b.o": (4096, 4096),
@@ -30,9 +32,10 @@ GGUF_SHAPES = {
     "Q8_0": [(2816, 2112), (24576, 4096)],
 }
 OTHER_FORMATS = ("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "fp8")
-OTHER_SHAPES = [(4096, 2816), (2816, 8192), (24576, 4096)]
+OTHER_SHAPES = list(dict.fromkeys(shape for shapes in GGUF_SHAPES.values() for shape in shapes))
 ROWS = (1, 8, 16, 32, 64)
 PREFILL_ROWS = (256, 2048)
+MOST_ROWS = 8192  # up to which switches between kernels are timed
 GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
 SUITES = ("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches", "gemv", "qkv", "attention", "quantize")
@@ -51,6 +54,13 @@ class Cell:
     dtype: str = "bfloat16"
     peers: tuple[str, ...] = ()
 
+    def fields(self) -> dict[str, object]:
+        """What names it among the results."""
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "peers"}
+
+    def __str__(self) -> str:
+        return f"{self.suite}: {self.format} {self.n} x {self.k}, {self.rows} rows of {self.dtype}"
+
 
 def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     """`kernel_for(rows, n, k)` names the kernel that NVFP4 takes."""
@@ -64,7 +74,8 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
             yield from (Cell("gguf", format, n, k, rows, "float32") for rows in (1, 8))
     yield from (Cell("gguf", "nvfp4", n, k, 64) for n, k in GGUF_SHAPES["Q4_K"])
     for format in OTHER_FORMATS:
-        yield from (Cell("other", format, n, k, rows) for n, k in OTHER_SHAPES for rows in (1, 16))
+        block = TYPES[format].inputs if format in TYPES else 1
+        yield from (Cell("other", format, n, k, rows) for n, k in OTHER_SHAPES if k % block == 0 for rows in (1, 16))
     for format in ("bf16", "f16"):
         for n, k in SHAPES.values():
             yield from (Cell("16-bit", format, n, k, rows, peers=("cublas",)) for rows in ROWS)
@@ -72,7 +83,8 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
         yield from (Cell("prefill", "nvfp4", n, k, rows, peers=("humming", "cublas")) for rows in PREFILL_ROWS)
         yield from (Cell("prefill", format, n, k, 2048) for format in ("Q4_K", "Q6_K"))
     for n, k in SHAPES.values():
-        switches = {rows for rows in range(1, 1024) if kernel_for(rows, n, k) != kernel_for(rows + 1, n, k)}
+        kernels = {rows: kernel_for(rows, n, k) for rows in range(1, MOST_ROWS + 1)}
+        switches = {rows for rows in range(1, MOST_ROWS) if kernels[rows] != kernels[rows + 1]}
         for rows in sorted(switches | {64, 128}):
             yield from (Cell("switches", "nvfp4", n, k, rows + more) for more in (0, 1))
     for layout in ("plain", "swizzled"):

@@ -145,7 +145,8 @@ def _prefill(rows: list[Row]) -> Iterator[str]:
 
 def _switches(rows: list[Row]) -> Iterator[str]:
     yield "## One more row"
-    yield "At 64 and 128 rows, and wherever NVFP4 changes kernel below 1,024. The target is 0.95 to 1.5."
+    most = max(row["rows"] for row in rows)
+    yield f"At 64 and 128 rows, and wherever NVFP4 changes kernel up to {most:,} rows. The target is 0.95 to 1.5."
     lines = []
     for first, times in _by_weight(rows):
         steps = {

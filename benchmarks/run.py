@@ -19,6 +19,7 @@ import report
 from cells import SUITES, Cell, cells
 from chart import draw
 from method import Program
+from report import Row
 from with_jax import compile_program
 from workloads import least_work
 
@@ -26,9 +27,10 @@ from jax_nvfp4 import _extension
 
 TORCH_PEERS = ("humming", "cublas")
 PEERS = (*TORCH_PEERS, "jax", "cudnn", "matmul")
+Compiled = dict[tuple[Cell, str], Future[Callable[[], Program]]]
 
 
-def compile_all(chosen: list[Cell]) -> dict[tuple[Cell, str], Future[Callable[[], Program]]]:
+def compile_all(chosen: list[Cell]) -> Compiled:
     """All compiling comes first, so that the host is quiet while the clock runs. Small weights take the longest."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return {
@@ -39,24 +41,27 @@ def compile_all(chosen: list[Cell]) -> dict[tuple[Cell, str], Future[Callable[[]
         }
 
 
-def measure(
-    chosen: list[Cell], compiled: dict[tuple[Cell, str], Future[Callable[[], Program]]], limits: dict[str, float]
-) -> list[dict[str, Any]]:
+def measure(cell: Cell, compiled: Compiled, limits: dict[str, float]) -> Row:
+    """Names each contender before it starts, so that a long wait shows whose it is."""
     import with_torch
 
-    results = []
-    for cell in chosen:
-        size, operations = least_work(cell)
-        times = {"floor": max(size / limits["bytes"], operations / limits["flops"])}
-        for name in ("ours", *cell.peers):
-            program = getattr(with_torch, name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
-            times[name] = program.microseconds()
-            del program
-        if times["ours"] < 0.8 * times["floor"]:
-            raise RuntimeError(f"{cell} beat its floor ({times}), so XLA dropped or merged calls")
-        fields = {key: value for key, value in dataclasses.asdict(cell).items() if key != "peers"}
-        results.append(fields | {name: round(time, 2) for name, time in times.items()})
-    return results
+    size, operations = least_work(cell)
+    times = {"floor": max(size / limits["bytes"], operations / limits["flops"])}
+    _say(f"{cell}:")
+    for name in ("ours", *cell.peers):
+        _say(f" {name}")
+        program = getattr(with_torch, name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
+        times[name] = program.microseconds()
+        del program
+        _say(f" {times[name]:.2f}")
+    _say("\n")
+    if times["ours"] < 0.8 * times["floor"]:
+        raise RuntimeError(f"{cell} beat its floor ({times}), so XLA dropped or merged calls")
+    return cell.fields() | {name: round(time, 2) for name, time in times.items()}
+
+
+def _say(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
 
 
 def save(results: dict[str, Any], path: Path) -> None:
@@ -66,11 +71,29 @@ def save(results: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
-def update(path: Path, suites: list[str], peers: list[str]) -> None:
-    """Replaces the figures of `suites` one by one. Those of other suites stay, if they are of the same card."""
+def choose(suites: list[str], peers: list[str]) -> list[Cell]:
+    native = _extension.load()
+    gpu = native.gpu()
+    every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
+    return [
+        dataclasses.replace(cell, peers=tuple(peer for peer in cell.peers if peer in peers))
+        for cell in every
+        if cell.suite in suites
+    ]
+
+
+def _among(rows: list[Row], cell: Cell) -> Row | None:
+    return next((row for row in rows if cell.fields().items() <= row.items() and row.keys() >= set(cell.peers)), None)
+
+
+def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> None:
+    """Replaces the figures of `suites` one by one. Those of other suites stay, if they are of the same card.
+
+    Until a suite is complete, its new cells are saved as "unfinished", where `resume` finds them.
+    """
     import with_torch  # slow, and only here so that --report works without torch
 
-    card, native, limits = jax.devices()[0].device_kind, _extension.load(), with_torch.limits()
+    card, limits = jax.devices()[0].device_kind, with_torch.limits()
     results = json.loads(path.read_text()) if path.exists() else {}
     if results.get("card") != card:
         results = {"card": card, "cells": []}
@@ -79,25 +102,26 @@ def update(path: Path, suites: list[str], peers: list[str]) -> None:
         "read_tb_s": round(limits["bytes"] / 1e6, 2),
         "bf16_tflop_s": round(limits["flops"] / 1e6),
     }
-    gpu = native.gpu()
-    every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
-    chosen = [
-        dataclasses.replace(cell, peers=tuple(peer for peer in cell.peers if peer in peers))
-        for cell in every
-        if cell.suite in suites
-    ]
+    unfinished = results["unfinished"] = results.get("unfinished", []) if resume else []
+    chosen = choose(suites, peers)
     start = time.perf_counter()
-    compiled = compile_all(chosen)
-    print(f"compiling: {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    compiled = compile_all([cell for cell in chosen if not _among(unfinished, cell)])
+    _say(f"compiling: {time.perf_counter() - start:.0f} s\n")
     for suite in suites:
         start = time.perf_counter()
         if suite == "model":
             results["model"] = model.measure()
         else:
-            measured = measure([cell for cell in chosen if cell.suite == suite], compiled, limits)
-            results["cells"] = [row for row in results["cells"] if row["suite"] != suite] + measured
+            own = [cell for cell in chosen if cell.suite == suite]
+            for cell in own:
+                if not _among(unfinished, cell):
+                    unfinished.append(measure(cell, compiled, limits))
+                    save(results, path)
+            others = [row for row in results["cells"] if row["suite"] != suite]
+            results["cells"] = others + [_among(unfinished, cell) for cell in own]
+            unfinished[:] = [row for row in unfinished if row["suite"] != suite]
         save(results, path)
-        print(f"{suite}:  {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        _say(f"{suite}: {time.perf_counter() - start:.0f} s\n")
 
 
 def main() -> None:
@@ -105,6 +129,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model"), default=(*SUITES, "model"))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--resume", action="store_true", help="keep the cells of a suite that was interrupted")
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")
     options = parser.parse_args()
 
@@ -113,7 +138,7 @@ def main() -> None:
         if jax.default_backend() != "gpu":
             parser.error("JAX finds no GPU")
         options.out.mkdir(parents=True, exist_ok=True)
-        update(path, options.suites, options.peers)
+        update(path, options.suites, options.peers, options.resume)
     results = json.loads(path.read_text())
     text = report.tables(results)
     print(text)

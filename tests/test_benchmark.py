@@ -1,0 +1,79 @@
+"""The benchmark's bookkeeping, with a clock that is made up. Nothing here is timed."""
+
+import collections
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import cells
+import pytest
+import report
+import run
+from workloads import file_bytes
+
+RESULTS = Path(run.__file__).parent / "results"
+CELLS = list(dict.fromkeys(cells.cells(lambda rows, n, k: "wide" if rows > 2000 else "warpgroup")))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A card on which the nth program takes 1000 + n microseconds, and the one numbered `stop` is interrupted."""
+    card = SimpleNamespace(timed=0, stop=None, compiled=[])
+
+    def microseconds():
+        if card.timed == card.stop:
+            raise KeyboardInterrupt
+        card.timed += 1
+        return 1000.0 + card.timed
+
+    def program(_=None):
+        return SimpleNamespace(microseconds=microseconds)
+
+    def compile_program(cell, _):
+        card.compiled.append(cell)
+        return program
+
+    torch = SimpleNamespace(humming=program, cublas=program, limits=lambda: {"bytes": 4e6, "flops": 1e12})
+    monkeypatch.setitem(sys.modules, "with_torch", torch)
+    monkeypatch.setattr(run, "compile_program", compile_program)
+    monkeypatch.setattr(run, "choose", lambda suites, _: [cell for cell in CELLS if cell.suite in suites])
+    return card
+
+
+def test_the_saved_tables_are_those_of_the_saved_figures():
+    assert report.tables(json.loads((RESULTS / "results.json").read_text())) == (RESULTS / "README.md").read_text()
+
+
+def test_every_suite_reaches_the_tables(card, tmp_path):
+    path = tmp_path / "results.json"
+    run.update(path, cells.SUITES, run.PEERS, resume=False)
+    results = json.loads(path.read_text())
+    assert len(results["cells"]) == len(CELLS) and not results["unfinished"]
+    tables = report.tables(results)
+    assert "## Prefill" in tables and "| IQ4_XS | 262144 x 2816 |" in tables and " 2000: 1.00" in tables
+
+
+def test_every_weight_is_whole_blocks():
+    for cell in (cell for cell in CELLS if cell.suite in ("gguf", "other", "prefill")):
+        assert file_bytes(cell.format, 256, cell.k) == 256 * file_bytes(cell.format, 1, cell.k), cell
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_an_interrupted_suite_loses_nothing(card, tmp_path, resume):
+    path, count = tmp_path / "results.json", collections.Counter(cell.suite for cell in CELLS)["prefill"]
+    run.update(path, ["odd", "prefill"], run.PEERS, resume=False)
+    old = json.loads(path.read_text())["cells"]
+
+    card.timed, card.stop = 0, 7  # in the fourth cell: two have two peers each, and one has none
+    with pytest.raises(KeyboardInterrupt):
+        run.update(path, ["prefill"], run.PEERS, resume=False)
+    cut = json.loads(path.read_text())
+    assert cut["cells"] == old and [row["ours"] for row in cut["unfinished"]] == [1001, 1004, 1007]
+
+    card.stop, card.compiled = None, []
+    run.update(path, ["prefill"], run.PEERS, resume=resume)
+    new = json.loads(path.read_text())
+    assert new["cells"][:-count] == old[:-count] and not new["unfinished"]
+    assert [row["ours"] for row in new["cells"][-count:][:3]] == ([1001, 1004, 1007] if resume else [1008, 1011, 1014])
+    assert len(card.compiled) == count - 3 * resume
