@@ -1,9 +1,10 @@
 // Times the launch plans for some problems, to show how far `choose_plan` is from the best one.
 //
-// Reads lines of "format dtype n k rows [segments...] [heads=D]" and writes CSV. With `heads`, it is
-// `fused_qkv` with norms and RoPE, in which every head is one of Q. Plans with the same segments must agree
-// bit for bit, and the first of them must agree with the host's decoder. With --check it times nothing and
-// allocates nothing spare, which suits compute-sanitizer.
+// Reads lines of "format dtype n k rows [segments...] [epilogue]" and writes CSV. The epilogue is `swiglu`,
+// `residual`, `f32` for float32 outputs, or `heads=D`, which is `fused_qkv` with norms and RoPE and with
+// every head one of Q. Plans with the same segments must agree bit for bit, and the first of them must agree
+// with the host's decoder. With --check it times nothing and allocates nothing spare, which suits
+// compute-sanitizer.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -56,8 +57,8 @@ __global__ void add_hashes(const uint32_t* words, size_t count, uint32_t* hash) 
 }
 
 struct Buffer {
-  uint8_t* data;
-  explicit Buffer(size_t bytes) { check(cudaMalloc(&data, bytes)); }
+  uint8_t* data = nullptr;
+  explicit Buffer(size_t bytes) { check(bytes ? cudaMalloc(&data, bytes) : cudaSuccess); }
   ~Buffer() { cudaFree(data); }
 };
 
@@ -114,13 +115,18 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
   fields >> name >> type >> n >> k >> rows;
   if (n < 1 || k < 8 || k % 8 || rows < 1) return std::fprintf(stderr, "bad line: %s\n", line.c_str()), 1;
   std::set<int> splits;
-  int head_dim = 0;
+  std::string epilogue;
   for (std::string word; fields >> word;) {
-    if (std::sscanf(word.c_str(), "heads=%d", &head_dim) != 1) splits.insert(std::stoi(word));
+    std::isdigit(word[0]) ? void(splits.insert(std::stoi(word))) : void(epilogue = word);
   }
+  int head_dim = 0;
+  std::sscanf(epilogue.c_str(), "heads=%d", &head_dim);
   const Dtype dtype = type == "f32" ? Dtype::kF32 : type == "f16" ? Dtype::kF16 : Dtype::kBf16;
   const Variant& variant = find_format(name)[dtype];
-  const Problem problem = problem_of(variant, rows, n, k, false, head_dim);
+  Params wanted = {};
+  wanted.x.dtype = dtype, wanted.out.dtype = epilogue == "f32" ? Dtype::kF32 : dtype;
+  wanted.n = n, wanted.k = k, wanted.swiglu = epilogue == "swiglu";
+  const Problem problem = problem_of(variant, rows, n, k, false, head_dim, has_boxed_outputs(wanted));
   const Plan chosen = choose_plan(problem, gpu, choose_segments(n, k, variant.tile_bytes)).value();
   splits.insert(chosen.segments);
 
@@ -129,7 +135,11 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
   const size_t copies = timed ? std::max<size_t>(3, kWorkingSet / bytes) : 1, inputs = size_t(rows) * k,
                outputs = size_t(rows) * n;
   Buffer weights(copies * bytes), x(inputs * bytes_of(dtype)), scratch(4 * inputs), out(4 * outputs),
-      scale(4), hash(4), turns(4 * rows * head_dim);
+      scale(4), hash(4), turns(4 * rows * head_dim),
+      residual(epilogue == "residual" ? outputs * bytes_of(dtype) : 0);
+  wanted.x.data = x.data, wanted.out.data = out.data, wanted.residual = residual.data;
+  if (residual.data)
+    fill_activations<<<ceil_div(outputs, 256), 256, 0, stream>>>(residual.data, dtype, outputs);
   fill_weights<<<ceil_div(copies * bytes / 4, 256), 256, 0, stream>>>(
       reinterpret_cast<uint32_t*>(weights.data), copies * bytes / 4, bytes / 4);
   fill_activations<<<ceil_div(inputs, 256), 256, 0, stream>>>(x.data, dtype, inputs);
@@ -157,22 +167,28 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
       launch_plan(queue, variant, plan, rows, p, head_dim ? &heads : nullptr,
                   {nullptr, scratch.data, nullptr});
     };
-    cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream), cudaMemsetAsync(hash.data, 0, 4, stream);
-    launch(0);
-    add_hashes<<<128, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs,
-                                        reinterpret_cast<uint32_t*>(hash.data));
+    const auto launch_and_hash = [&] {
+      cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream);
+      launch(0);
+      add_hashes<<<1024, 256, 0, stream>>>(reinterpret_cast<uint32_t*>(out.data), outputs,
+                                           reinterpret_cast<uint32_t*>(hash.data));
+    };
+    cudaMemsetAsync(hash.data, 0, 4, stream);
+    launch_and_hash();
+    const bool accurate = hashes.count(plan.segments) || head_dim || error_of(variant, p, rows) < 1e-4;
+    p = wanted;
+    launch_and_hash();
     uint32_t bits;
     check(cudaMemcpy(&bits, hash.data, 4, cudaMemcpyDefault));
-    const auto [known, first] = hashes.emplace(plan.segments, bits);
-    const bool right = first ? head_dim || error_of(variant, p, rows) < 1e-4 : known->second == bits;
+    const bool right = hashes.emplace(plan.segments, bits).first->second == bits && accurate;
     wrong += !right;
-    p.out.dtype = dtype;
     const float time =
         timed ? microseconds(stream, std::max<int>(3, copies / ceil_div(rows, 128)), launch) : 0;
-    std::printf("%s,%s,%d,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(),
-                type.c_str(), n, k, rows, head_dim, kKernelNames[static_cast<int>(plan.kernel)],
-                plan.segments, plan.cluster(), plan.parts, plan.width, plan.teams, plan.groups, plan.stages,
-                plan.splits, shared_bytes(problem, plan), is_chosen, right, bits, time);
+    std::printf("%s,%s,%d,%d,%d,%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", name.c_str(),
+                type.c_str(), n, k, rows, epilogue.c_str(), kKernelNames[static_cast<int>(plan.kernel)],
+                plan.segments, plan.splitters(), plan.sharers, plan.parts, plan.width, plan.teams,
+                plan.groups, plan.stages, plan.splits, shared_bytes(problem, plan), is_chosen, right, bits,
+                time);
   };
   measure(chosen, true);
   for (int segments : splits) {
@@ -198,10 +214,8 @@ int main(int argc, char** argv) {
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   std::puts(
-      "format,dtype,n,k,rows,head_dim,kernel,segments,cluster,parts,width,teams,groups,stages,splits,shared,"
-      "chosen,"
-      "right,"
-      "hash,us");
+      "format,dtype,n,k,rows,epilogue,kernel,segments,splitters,sharers,parts,width,teams,groups,stages,"
+      "splits,shared,chosen,right,hash,us");
   int wrong = 0;
   for (std::string line; std::getline(std::cin, line);) wrong += sweep(line, gpu, stream, timed);
   if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);

@@ -43,13 +43,13 @@ nb::dict describe_gpu() {
 }
 
 nb::object describe_plan(std::string_view format, std::string_view dtype, int rows, int n, int k, int sms,
-                         int shared_limit, bool wgmma, bool norm, int head_dim) {
+                         int shared_limit, bool wgmma, bool norm, int head_dim, bool boxed) {
   if (rows < 1 || n < 1 || k < 1 || sms < 1)
     throw std::invalid_argument("rows, n, k and sms must be positive");
   const Variant& variant = variant_named(format, dtype);
-  const Problem problem = problem_of(variant, rows, n, k, norm, head_dim);
-  const auto chosen =
-      choose_plan(problem, {sms, shared_limit, wgmma, wgmma}, choose_segments(n, k, variant.tile_bytes));
+  const Problem problem = problem_of(variant, rows, n, k, norm, head_dim, boxed);
+  const Gpu gpu = {sms, shared_limit, wgmma, wgmma};
+  const auto chosen = choose_plan(problem, gpu, choose_segments(n, k, variant.tile_bytes));
   if (!chosen || (head_dim && !variant.finishes_heads)) return nb::none();
   const Plan& plan = *chosen;
   nb::dict result;
@@ -58,6 +58,8 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   result["segments"] = plan.segments;
   result["width"] = plan.width;
   result["sharers"] = plan.sharers;
+  result["splitters"] = plan.splitters();
+  result["halved"] = plan.kernel == Kernel::kWide && halved_tiles(problem, plan, gpu);
   result["parts"] = plan.parts;
   result["teams"] = plan.teams;
   result["groups"] = plan.groups;
@@ -95,7 +97,7 @@ NB_MODULE(_native, m) {
   });
   m.def("gpu", describe_gpu);
   m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "sms"_a, "shared_bytes"_a,
-        "wgmma"_a, "norm"_a = false, "head_dim"_a = 0);
+        "wgmma"_a, "norm"_a = false, "head_dim"_a = 0, "boxed"_a = true);
   m.def("e2m1_dot",
         [](uint64_t a, uint64_t b) { return VectorBlock(bit_cast<uint2>(b)).dot(bit_cast<uint2>(a)) / 4; });
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());

@@ -75,17 +75,20 @@ std::vector<Plan> warpgroup_plans(const Problem& problem, const Gpu& gpu, int se
 
 std::vector<Plan> wide_plans(const Problem& problem, const Gpu& gpu, int segments) {
   std::vector<Plan> plans;
+  if (problem.columns <= 32 || problem.head_dim > kWideTeams * kBlockN) return plans;
   for (int width : widths_for(problem, Kernel::kWide)) {
-    if (problem.columns <= 32 || (width > kWidestTotal && segments > 1)) continue;
-    for (int teams = std::max(1, problem.head_dim / kBlockN); teams <= kWideTeams; ++teams) {
-      Plan plan = {Kernel::kWide, segments, 1, width, teams, ceil_div(problem.n, teams * kBlockN),
-                   kMaxStages / 2};
-      while (plan.stages > 2 && shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
-      plans.push_back(plan);
-      if (plan.groups < 2 || gpu.sms < 2) continue;
-      plan.sharers = 2, plan.groups = ceil_div(plan.groups, 2);
-      plans.push_back(plan);
-    }
+    if (width > kWidestTotal && segments > 1) continue;
+    const int groups = ceil_div(problem.n, kWideTeams * kBlockN);
+    const Plan alone = {Kernel::kWide, segments, 1, width, kWideTeams, groups, kMaxStages / 2};
+    Plan sharing = alone, alternating = alone;
+    sharing.sharers = 2, sharing.groups = ceil_div(groups, 2);
+    alternating.alternates = true;
+    plans.push_back(alone);
+    if (gpu.sms > 1 && groups > 1) plans.push_back(sharing);
+    if (gpu.sms > 1 && segments % 2 == 0 && !problem.head_dim) plans.push_back(alternating);
+  }
+  for (Plan& plan : plans) {
+    while (plan.stages > 2 && shared_bytes(problem, plan) > gpu.shared_bytes) --plan.stages;
   }
   return plans;
 }
@@ -153,7 +156,7 @@ std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kern
 
 std::optional<Plan> choose_plan(const Problem& p, const Gpu& gpu, int segments) {
   const std::tuple key(p.n, p.k, p.columns, p.paired, p.tile_bytes, p.grouped, p.heavy, p.norm, p.head_dim,
-                       gpu.sms, gpu.shared_bytes, gpu.wgmma, segments);
+                       p.staged, gpu.sms, gpu.shared_bytes, gpu.wgmma, segments);
   return remembered(key, [&] {
     if (const auto plan = fastest(p, gpu, segments)) return plan;
     const auto portable = candidates(p, gpu, Kernel::kWarp, segments);

@@ -40,6 +40,7 @@ struct Problem {
   bool heavy;    // whether its decoded weights take twice the registers
   bool norm;     // whether the kernel should normalize the activations, if it can
   int head_dim;  // zero, unless the kernel is to finish `fused_qkv`'s heads
+  bool staged;   // whether the copy engine can store the outputs
 };
 
 enum class Kernel : int { kWarp, kWarpgroup, kWide };
@@ -47,17 +48,18 @@ constexpr const char* kKernelNames[] = {"warp", "warpgroup", "wide"};
 
 struct Plan {
   Kernel kernel;
-  int segments;         // of K. The only field on which the result's bits depend.
-  int parts;            // segments that a CTA computes side by side
-  int width;            // columns of the MMA
-  int teams;            // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
-  int groups;           // clusters along N
-  int stages;           // chunks in flight
-  int sharers = 1;      // CTAs of a cluster with different outputs: of one head, or from one read of x
-  bool splits = false;  // whether the warpgroup kernel makes the terms of paired activations itself
+  int segments;             // of K. The only field on which the result's bits depend.
+  int parts;                // segments that a CTA computes side by side
+  int width;                // columns of the MMA
+  int teams;                // per CTA, each with its own outputs: a warpgroup, or a warp, for every part
+  int groups;               // clusters along N
+  int stages;               // chunks in flight
+  int sharers = 1;          // CTAs of a cluster with different outputs: of one head, or from one read of x
+  bool splits = false;      // whether the warpgroup kernel makes the terms of paired activations itself
+  bool alternates = false;  // whether two CTAs of the wide kernel take the segments in turn
 
   // CTAs that hold the segments between them.
-  constexpr int splitters() const { return kernel == Kernel::kWarpgroup ? segments / parts : 1; }
+  constexpr int splitters() const { return kernel == Kernel::kWarpgroup ? segments / parts : 1 + alternates; }
   constexpr int cluster() const { return splitters() * sharers; }
 };
 
@@ -67,7 +69,7 @@ constexpr int kWidths[] = {8, 16, 32, 64, 80, 96, 128, 160, 192, 256};
 constexpr bool is_built(Kernel kernel, int width, int tile_bytes, bool grouped, bool heavy) {
   if (kernel == Kernel::kWarp) return width <= 16;
   if (kernel == Kernel::kWarpgroup)
-    return width != 96 && (width != 80 || tile_bytes < 4096) && width <= (grouped ? 32 : heavy ? 64 : 128);
+    return ((width != 80 && width != 96) || tile_bytes < 4096) && width <= (grouped ? 32 : heavy ? 64 : 128);
   return width >= 64 && width != 80 && width <= (grouped ? 64 : heavy ? 128 : 256);
 }
 
@@ -97,6 +99,19 @@ constexpr int span_of(const Problem& problem, const Plan& plan) {
   const int unit = plan.kernel == Kernel::kWide && plan.sharers > 1 ? 8 * plan.sharers : 1 + problem.paired;
   const int share = ceil_div(problem.columns, ceil_div(problem.columns, plan.width));
   return plan.kernel == Kernel::kWarp ? plan.width : ceil_div(share, unit) * unit;
+}
+
+// Tiles of the wide kernel, or clusters of the warpgroup kernel.
+constexpr int64_t count_tiles(const Problem& problem, const Plan& plan) {
+  return int64_t{plan.groups} * ceil_div(problem.columns, plan.width);
+}
+
+// How many of its last tiles the wide kernel cuts in two, because the halves too fit into one wave. A tile
+// of heads is cut only if all are, since the teams share the memory that their heads go through.
+constexpr int halved_tiles(const Problem& problem, const Plan& plan, const Gpu& gpu) {
+  const int64_t tiles = count_tiles(problem, plan), wave = gpu.sms / plan.cluster(), last = tiles % wave;
+  const bool whole = plan.alternates || problem.head_dim > kBlockN || (problem.head_dim && last < tiles);
+  return !whole && 2 * last <= wave ? last : 0;
 }
 
 // The longest segment, in chunks.
@@ -135,6 +150,7 @@ constexpr int line_bytes(int teams) { return 8 * kBlockN * teams + 32; }
 
 // Where a part receives sums from other warps.
 constexpr int inbox_bytes(const Problem& problem, const Plan& plan) {
+  if (plan.alternates) return kTilesPerBlock * plan.width / 8 * kFragmentBytes;
   if (plan.kernel == Kernel::kWide) return problem.head_dim ? kStagedColumns / 2 * line_bytes(plan.teams) : 0;
   if (problem.head_dim)
     return ceil_div(plan.width / 2, plan.cluster()) * plan.splitters() *

@@ -153,9 +153,9 @@ __device__ __forceinline__ float inverse_root(float x) {
 // `__syncthreads` for warps that come from different places in the code.
 __device__ __forceinline__ void sync_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// The same for only `count` of the CTA's threads.
-__device__ __forceinline__ void sync_threads(int count) {
-  asm volatile("barrier.sync 1, %0;" ::"r"(count) : "memory");
+// The same for only `count` of the CTA's threads, at one of its barriers 1 to 15.
+__device__ __forceinline__ void sync_threads(int count, int barrier = 1) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch, or before sm_90.
@@ -188,8 +188,8 @@ __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Lets `wgmma` see what this thread has stored in shared memory.
-__device__ __forceinline__ void publish_to_tensor_cores() {
+// Lets `wgmma` and the copy engine see what this thread has stored in shared memory.
+__device__ __forceinline__ void publish_to_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -233,6 +233,15 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap* map, in
       : "memory");
 }
 
+// Returns when the box has been read. What lies outside the tensor is not written.
+__device__ __forceinline__ void store_box(const CUtensorMap* map, int x, int y, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+      "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(map),
+      "r"(x), "r"(y), "r"(from)
+      : "memory");
+}
+
 // Sets a whole warpgroup's registers per thread. sm_90a only.
 template <int Count>
 __device__ __forceinline__ void give_up_registers() {
@@ -265,8 +274,11 @@ __device__ __forceinline__ void send(uint32_t to, float4 value, uint32_t barrier
       : "memory");
 }
 
-__device__ __forceinline__ void barrier_arrive_in_cluster(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+__device__ __forceinline__ void barrier_arrive_in_cluster(uint32_t wanted, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(wanted),
+      "r"(barrier)
+      : "memory");
 }
 
 // `copy_box` to the same place in both CTAs of a cluster, each of whose barriers counts it.

@@ -43,6 +43,14 @@ def products():
             show(f"matmul {format} {k} {n} {rows}", jax_nvfp4.matmul(x, w, bias=bias, out_dtype=jnp.float32))
 
 
+def prefills():
+    """The wide kernel's stores through the copy engine: after splitters, after sharers, and of halved tiles."""
+    for format, k, n, rows in (("nvfp4", 12304, 2064, 333), ("bf16", 2100, 2064, 2001), ("nvfp4", 112, 9008, 701)):
+        w, x, residual = weight(format, k, n), activations((rows, k)), activations((rows, n))
+        results = [jax_nvfp4.matmul(x, w, residual=residual), jax_nvfp4.matmul(x, w, swiglu=True)]
+        show(f"prefill {format} {k} {n} {rows}", results)
+
+
 @jax.jit
 @jax_nvfp4.chain
 def layer(x, cache, weights, gain, rope, slots, table, positions):
@@ -78,5 +86,6 @@ def vectors():
 
 if __name__ == "__main__":
     products()
+    prefills()
     layers()
     vectors()

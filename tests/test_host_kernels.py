@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import test_invariance
+import test_prefill
 from oracle import DTYPES, FORMATS, random_weight
 
 import jax_nvfp4
@@ -79,7 +80,9 @@ def assert_fits(plan, gpu, n, k):
         return
     assert gpu["wgmma"] and 2 <= plan["stages"] <= 8 and k <= plan["segments"] * 8192
     assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"] * plan["sharers"]
-    if plan["kernel"] == "warpgroup":
+    if plan["kernel"] == "wide":
+        assert plan["segments"] % plan["splitters"] == 0 and plan["splitters"] * plan["sharers"] <= 2
+    else:
         assert plan["threads"] <= (640 if plan["width"] <= 80 else 480)
         assert plan["segments"] % plan["parts"] == 0 and plan["segments"] * plan["sharers"] <= 8 * plan["parts"]
 
@@ -111,6 +114,14 @@ def test_the_invariance_tests_cross_every_kernel_on_hopper():
     assert {plan["kernel"] for plan in plans} == {"warp", "warpgroup", "wide"}
     assert any(plan["kernel"] == "wide" and plan["segments"] > 2 for plan in plans)
     assert any(1 < plan["parts"] < plan["segments"] for plan in plans)
+
+
+def test_the_prefill_tests_cross_every_way_of_the_wide_kernel():
+    plans = [native.plan(*types, rows, n, k, **GPUS["H100"]) for *types, k, n, rows in test_prefill.CASES]
+    assert {plan["kernel"] for plan in plans} == {"wide"}
+    ways = {(plan["splitters"], plan["sharers"], plan["halved"]) for plan in plans}
+    assert ways >= {(1, 1, False), (1, 1, True), (1, 2, True), (2, 1, False)}
+    assert {plan["width"] for plan in plans} >= {64, 128, 192, 256}
 
 
 def test_the_gemv_dot_product_is_exact():

@@ -72,7 +72,17 @@ struct Outputs {
     scale[0] = p.w.scale[at[0] * per_output], scale[1] = p.w.scale[at[1] * per_output];
     if (p.bias) bias[0] = load_one(p.bias, at[0]), bias[1] = load_one(p.bias, at[1]);
   }
+
+  __device__ __forceinline__ float2 apply(float2 sums, float lift) const {
+    return {fmaf(__fmul_rn(sums.x, lift), scale[0], bias[0]),
+            fmaf(__fmul_rn(sums.y, lift), scale[1], bias[1])};
+  }
 };
+
+__device__ __forceinline__ float swiglu(float2 gate_up) {
+  const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(-kLog2E, gate_up.x))));
+  return __fmul_rn(__fmul_rn(gate_up.x, sigmoid), gate_up.y);
+}
 
 // Where a lane's share of `Count` adjacent fragments goes. A small call ends in one warp's chain of dependent
 // instructions, so all that does not need the sums is in the constructor, which can run before they exist.
@@ -100,8 +110,8 @@ class Destination {
       const float2 sum = i % 2      ? float2{s.y, s.w}
                          : p.paired ? float2{__fadd_rn(s.x, s.y), __fadd_rn(s.z, s.w)}
                                     : float2{s.x, s.z};
-      values[i] = {__fadd_rn(fmaf(__fmul_rn(sum.x, lift), outputs.scale[0], outputs.bias[0]), addend_[i].x),
-                   __fadd_rn(fmaf(__fmul_rn(sum.y, lift), outputs.scale[1], outputs.bias[1]), addend_[i].y)};
+      const float2 value = outputs.apply(sum, lift);
+      values[i] = {__fadd_rn(value.x, addend_[i].x), __fadd_rn(value.y, addend_[i].y)};
     }
     const bool wide = p.out.dtype == Dtype::kF32;
     if (!p.singly) {
@@ -114,10 +124,7 @@ class Destination {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < 2 * Count && p.swiglu; ++i) {
-      const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(-kLog2E, values[i].x))));
-      values[i].x = __fmul_rn(__fmul_rn(values[i].x, sigmoid), values[i].y);
-    }
+    for (int i = 0; i < 2 * Count && p.swiglu; ++i) values[i].x = swiglu(values[i]);
 #pragma unroll 1
     for (int which = 0; which < 1 + (both_ && !p.swiglu); ++which) {
 #pragma unroll

@@ -45,7 +45,8 @@ __global__ void heads_kernel(const __grid_constant__ Projections from, const __g
   slice.finish(rows, halves);
 }
 
-CUtensorMap describe_activations(const Params& p, int box_rows) {
+// A 16-bit matrix, to be copied in boxes of 64 or 32 elements by `box_rows`.
+CUtensorMap describe(const void* data, int rows, int length, int box_rows, int box_length = kChunkK / 2) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr);
@@ -53,10 +54,11 @@ CUtensorMap describe_activations(const Params& p, int box_rows) {
   }();
   if (!encode) throw CudaError(cudaErrorCallRequiresNewerDriver);
   CUtensorMap map;
-  const cuuint64_t shape[] = {cuuint64_t(p.k), cuuint64_t(p.columns)}, pitch[] = {2 * cuuint64_t(p.k)};
-  const cuuint32_t box[] = {kChunkK / 2, cuuint32_t(box_rows)}, strides[] = {1, 1};
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, p.x.data, shape, pitch, box,
-                                 strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const cuuint64_t shape[] = {cuuint64_t(length), cuuint64_t(rows)}, pitch[] = {2 * cuuint64_t(length)};
+  const cuuint32_t box[] = {cuuint32_t(box_length), cuuint32_t(box_rows)}, strides[] = {1, 1};
+  const auto swizzle = box_length == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), shape,
+                                 pitch, box, strides, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) throw CudaError(cudaErrorInvalidValue);
   return map;
@@ -104,27 +106,32 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
     return queue.launch(kernel, shape, {&p, &work});
   }
 
-  const CUtensorMap x =
-      p.source == Source::kCopied
-          ? describe_activations(p, plan.kernel == Kernel::kWide ? p.span / plan.sharers : p.span)
-          : CUtensorMap{};
   const NoHeads none;
   const void* epilogue = heads ? static_cast<const void*>(heads) : &none;
   if (plan.kernel == Kernel::kWide) {
+    const int tiles = count_tiles(problem, plan), halved = halved_tiles(problem, plan, queue.gpu);
     const WideWork work = {segment_chunks,
                            plan.segments,
                            chunks,
                            plan.stages,
-                           plan.teams,
                            plan.sharers,
+                           plan.splitters(),
+                           plan.cluster(),
                            plan.groups,
                            column_blocks,
-                           plan.groups * column_blocks * plan.sharers,
-                           inbox_bytes(problem, plan)};
-    shape.grid = std::min(work.tiles, queue.gpu.sms / plan.sharers * plan.sharers);
-    return queue.launch(kernel, shape, {&p, &work, &x, epilogue});
+                           (tiles - halved) * plan.cluster(),
+                           (tiles + halved) * plan.cluster(),
+                           inbox_bytes(problem, plan),
+                           problem.staged};
+    WideMaps maps = {describe(p.x.data, p.columns, p.k, p.span / plan.sharers)};
+    if (work.staged) maps.out = describe(p.out.data, rows, p.n >> p.swiglu, p.span, kBlockN >> p.swiglu);
+    if (work.staged && p.residual) maps.residual = describe(p.residual, rows, p.n, p.span);
+    shape.grid = std::min(work.tiles, queue.gpu.sms / plan.cluster() * plan.cluster());
+    return queue.launch(kernel, shape, {&p, &work, &maps, epilogue});
   }
 
+  const CUtensorMap x =
+      p.source == Source::kCopied ? describe(p.x.data, p.columns, p.k, p.span) : CUtensorMap{};
   const WarpgroupWork work = {segment_chunks,
                               Runs::of(ceil_div(p.n, kBlockN), plan.groups * plan.sharers),
                               Divisor::of(plan.segments),

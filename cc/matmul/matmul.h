@@ -33,7 +33,7 @@ struct Format {
 const Format& find_format(std::string_view name);
 
 constexpr Problem problem_of(const Variant& variant, int rows, int n, int k, bool norm = false,
-                             int head_dim = 0) {
+                             int head_dim = 0, bool boxed = true) {
   return {n,
           k,
           rows * variant.activation_terms,
@@ -42,14 +42,22 @@ constexpr Problem problem_of(const Variant& variant, int rows, int n, int k, boo
           variant.grouped,
           variant.heavy,
           norm,
-          head_dim};
+          head_dim,
+          boxed && variant.activation_terms == 1 && !head_dim};
+}
+
+// Whether the outputs are of the MMA's type, and they and the residual have rows that the copy engine takes.
+inline bool has_boxed_outputs(const Params& p) {
+  const uintptr_t bytes = uintptr_t(p.out.data) | uintptr_t(p.residual) | 2 * (p.n >> p.swiglu);
+  return p.out.dtype == normalized_dtype(p.x.dtype) && bytes % 16 == 0;
 }
 
 // After another of our kernels, a launch for the norm costs less than the norm inside: the weights arrive
 // meanwhile.
 inline Problem problem_of(const Queue& queue, const Variant& variant, int rows, const Params& p,
                           const Heads* heads) {
-  return problem_of(variant, rows, p.n, p.k, p.norm.gain && !queue.overlaps(), heads ? heads->head_dim : 0);
+  return problem_of(variant, rows, p.n, p.k, p.norm.gain && !queue.overlaps(), heads ? heads->head_dim : 0,
+                    has_boxed_outputs(p));
 }
 
 struct Scratch {

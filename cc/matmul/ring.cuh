@@ -154,7 +154,7 @@ struct Ring {
     float* const sums =
         reinterpret_cast<float*>(ptx::shared_pointer(barriers - part * work.part_bytes + kBarrierBytes));
     normalize_row<2>(p.x, p.norm, p.k, sums, warp, consumers() / 32, place_of, sync);
-    ptx::publish_to_tensor_cores();
+    ptx::publish_to_async();
     sync();
   }
 
@@ -209,7 +209,7 @@ struct Ring {
         if (row >= rows) break;
         split_four(widen_four(inputs[row], p.x.dtype), at(2 * row), at(2 * row + 1));
       }
-      ptx::publish_to_tensor_cores();
+      ptx::publish_to_async();
       __syncwarp();
       if (leader) ptx::barrier_arrive(filled(stage));
       fetch(c + work.producers);

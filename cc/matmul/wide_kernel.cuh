@@ -1,204 +1,143 @@
 // The `wgmma` kernel for many rows, on sm_90a. It computes the segments of K one after another, and keeps a
 // running total, which gives the bits that adding them at the end does.
 //
-// A CTA stays on its SM and takes tile after tile of up to 128 outputs by `Width` columns. Its producer runs
-// ahead into the next tile while the two warpgroups store the last. Shared memory is
+// A CTA stays on its SM and takes tile after tile of `Width` columns, by a block of 64 outputs for each of
+// its two teams. Its producer runs ahead into the next tile. Two CTAs may be a cluster, in one of two ways:
 //
-//   activations [stages][2 halves] | weights [stages][teams] | lines, for `fused_qkv` | barriers
+//   sharers     have adjacent outputs, and each copies half of the activations to both;
+//   splitters   have the same tile, and take its segments in turn.
 //
-// and each half of a stage has its own barriers, since only two or three whole stages fit. Two CTAs with
-// adjacent outputs may be a cluster, in which each copies half of the activations to both.
+// If the last tiles would leave half of the SMs idle, each becomes two tiles for one team.
 #pragma once
 
-#include "matmul/heads.cuh"
 #include "matmul/main_loop.cuh"
+#include "matmul/wide_store.cuh"
 
 namespace jax_nvfp4 {
 
-struct WideWork {
-  Runs segment_chunks;
-  int segments, chunks, stages, teams, sharers;
-  int groups, column_blocks, tiles;
-  int staging_bytes;
-};
+// Between splitters. CTA r keeps the total of team r, and the other CTA's team r sends it each segment's
+// sums.
+template <class Ring>
+struct Relay {
+  const Ring& ring;
+  int parity = 0;
 
-template <int TileBytes, int Width>
-struct WideRing {
-  static constexpr int kBlockBytes = kTilesPerBlock * TileBytes, kBoxBytes = Width * kChunkRowBytes / 2;
-  static_assert(kBoxBytes % kSwizzleBytes == 0);
+  __device__ uint32_t inbox() const { return ring.inbox + threadIdx.x % 128 * 16; }
+  __device__ uint32_t remote(uint32_t address) const { return ptx::in_cta(1 - ring.work.rank(), address); }
 
-  const WideWork& work;
-  const uint32_t boxes;
-  const uint32_t weights = boxes + work.stages * 2 * kBoxBytes;
-  const uint32_t lines = weights + work.stages * work.teams * kBlockBytes;
-  const uint32_t barriers = lines + work.staging_bytes;
-  int stage = 0, parity = 0;
+  // Also before the CTA ends, since it must outlive the other's arrivals.
+  __device__ void wait_until_read() const { ptx::barrier_wait(ring.outbox_drained(), parity ^ 1); }
 
-  __device__ uint32_t filled(int box) const { return barriers + 8 * box; }
-  __device__ uint32_t drained(int box) const { return barriers + 8 * (kMaxStages + box); }
-
-  // A consumer's cursor, for `consume`.
-  __device__ void wait(int half) const { ptx::barrier_wait(filled(2 * stage + half), parity); }
-  __device__ uint32_t tile() const {
-    return weights + stage * work.teams * kBlockBytes + threadIdx.x / 32 * TileBytes;
+  template <int Fragments>
+  __device__ __forceinline__ void send(const float4 (&sums)[Fragments]) {
+    const uint32_t to = remote(inbox()), barrier = remote(ring.inbox_filled());
+    wait_until_read();
+#pragma unroll
+    for (int f = 0; f < Fragments; ++f) ptx::send(to + 4 * f * kFragmentBytes, sums[f], barrier);
+    parity ^= 1;
   }
-  __device__ uint32_t activations(int half) const {
-    return (boxes & 0x3FFFF) / 16 + (2 * stage + half) * (kBoxBytes / 16);
-  }
-  __device__ void release(int half) const {
-    const int box = half ? 2 * stage : 2 * (stage ? stage : work.stages) - 1;
-    __syncwarp();  // so that one lane may speak for the others' reads
-    if (threadIdx.x % 32 > 0) return;
-    ptx::barrier_arrive(drained(box));
-    if (work.sharers > 1) ptx::barrier_arrive_in_cluster(ptx::in_cta(1 - blockIdx.x % 2, drained(box)));
-  }
-  __device__ void advance() {
-    if (++stage == work.stages) stage = 0, parity ^= 1;
+
+  template <int Fragments>
+  __device__ __forceinline__ void add_to(float4 (&total)[Fragments]) {
+    if (threadIdx.x % 32 == 0) ptx::barrier_expect(ring.inbox_filled(), Fragments * kFragmentBytes);
+    ptx::barrier_wait(ring.inbox_filled(), parity);
+    const auto* sums = reinterpret_cast<const float4*>(ptx::shared_pointer(inbox()));
+#pragma unroll
+    for (int f = 0; f < Fragments; ++f) total[f] = add(total[f], sums[128 * f]);
+    __syncwarp();
+    ptx::barrier_arrive_in_cluster(threadIdx.x % 32 == 0, remote(ring.outbox_drained()));
+    parity ^= 1;
   }
 };
 
-// Tiles go through bands of a few column blocks, so that those in flight share their operands in L2.
-struct WideTile {
-  int first_block, column_block;
-
-  // The sharers of a tile have adjacent indices.
-  __device__ __forceinline__ WideTile(const WideWork& work, int index) {
-    constexpr int kBand = 12;
-    const int tile = index >> (work.sharers - 1), band = tile / (kBand * work.groups),
-              within = tile - band * kBand * work.groups;
-    const int across = min(kBand, work.column_blocks - band * kBand);
-    first_block = (within / across * work.sharers + (index & (work.sharers - 1))) * work.teams;
-    column_block = band * kBand + within % across;
-  }
-};
-
-template <int TileBytes, int Width, class MaybeHeads>
-__device__ __forceinline__ void produce_tiles(WideRing<TileBytes, Width> ring, const Params& p,
-                                              const MaybeHeads& heads, const CUtensorMap* x) {
+template <class Format, int Width, class Ring, class MaybeHeads>
+__device__ __forceinline__ void consume_tiles(Ring ring, const Params& p, const MaybeHeads& heads, int team) {
+  constexpr int kFragments = Width / 8;
+  constexpr bool kTotal = Width <= kWidestTotal, kFused = std::is_same_v<MaybeHeads, Heads>;
   const WideWork& work = ring.work;
-  const uint64_t policy = ptx::cache_policy(work.column_blocks == 1);
+  const bool splits = kTotal && !kFused && work.splitters > 1, sends = splits && team != work.rank();
+  Relay<Ring> relay{ring};
 #pragma unroll 1
   for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
+    if (team >= work.teams_of(index)) return;  // a halved tile is a CTA's last
+    ring.speak_for(kWideTeams / work.teams_of(index));
     const WideTile tile(work, index);
-    const int own = blockIdx.x % 2 * p.span / 2;  // of the columns that a sharer copies
-    const uint8_t* from[kWideTeams];              // a block past the last repeats it, and is not stored
+    const int n = tile.first_block * kBlockN + threadIdx.x / 4 * 2;
+    const uint32_t touched = touch_operands(p, heads, min(n, p.n - 1));
+    float4 total[kFragments];
 #pragma unroll
-    for (int team = 0; team < kWideTeams; ++team) {
-      from[team] = block_address(p, heads, min(tile.first_block + team, (p.n - 1) / kBlockN), work.chunks,
-                                 ring.kBlockBytes);
-    }
+    for (float4& fragment : total) fragment = {kNothing, kNothing, kNothing, kNothing};
+    int segment = kTotal ? work.first_segment() : 0;
 #pragma unroll 1
-    for (int c = 0; c < work.chunks; ++c, ring.advance()) {
+    do {
+      float4 sums[kFragments] = {};
+      consume<Format, Width == kWidestTotal, false>(ring, ptx::uniform(work.segment_chunks.size(segment)),
+                                                    sums);
+      ring.release(0);
+      if (sends) {
+        relay.send(sums);
+        continue;
+      }
+      if (splits && team == 1) relay.add_to(total);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int box = 2 * ring.stage + half;
-        ptx::barrier_wait(ring.drained(box), ring.parity ^ 1);
-        ptx::barrier_expect(ring.filled(box),
-                            p.span * kChunkRowBytes / 2 + (half ? 0 : work.teams * ring.kBlockBytes));
-#pragma unroll
-        for (int team = 0; team < kWideTeams && half == 0; ++team) {
-          if (team < work.teams) {
-            ptx::copy_bulk(ring.weights + (ring.stage * work.teams + team) * ring.kBlockBytes, from[team],
-                           ring.kBlockBytes, ring.filled(box), policy);
-          }
-          from[team] += ring.kBlockBytes;
-        }
-        const int k = c * kChunkK + half * kChunkK / 2, column = tile.column_block * p.span;
-        if (work.sharers == 1) {
-          ptx::copy_box(ring.boxes + box * ring.kBoxBytes, x, k, column, ring.filled(box));
+      for (int f = 0; f < kFragments; ++f) total[f] = kTotal ? add(total[f], sums[f]) : sums[f];
+      if (splits && team == 0) relay.add_to(total);
+    } while (kTotal && (segment += work.splitters) < work.segments);
+
+    ptx::discard(touched);
+    if constexpr (kFused) {
+      finish_heads(p, heads, tile, ring.inbox, total, Format::kLift);
+    } else {
+      const Outputs outputs(p, n);
+      if (!Format::kGroupSteps && work.staged) {
+        ring.wait(0), ring.wait(1);
+        if (sends) {
+          ring.drain_stage();
         } else {
-          ptx::copy_box_to_both(ring.boxes + box * ring.kBoxBytes + own * kChunkRowBytes / 2, x, k,
-                                column + own, ring.filled(box));
+          stage_outputs<typename Format::Type>(p, outputs, ring.box(team), total, Format::kLift);
+          hand_over(team);
         }
+        ring.advance();
+      } else if (!sends) {
+        store_all(p, outputs, n, Columns(p, tile.column_block), total, Format::kLift);
       }
     }
   }
-  // A CTA must outlive the other's arrivals at its barriers.
-#pragma unroll 1
-  for (int i = 0; i < work.stages && work.sharers > 1; ++i, ring.advance()) {
-    for (int half = 0; half < 2; ++half)
-      ptx::barrier_wait(ring.drained(2 * ring.stage + half), ring.parity ^ 1);
-  }
-}
-
-// A tile's heads go through shared memory, `kStagedColumns` at a time.
-template <int Fragments>
-__device__ __forceinline__ void finish_heads(const Params& p, const Heads& heads, const WideTile& tile,
-                                             int teams, uint32_t lines, const float4 (&sums)[Fragments],
-                                             float lift) {
-  static_assert(kStagedColumns == 2 * 16, "a thread takes one pair");
-  constexpr int kStaged = kStagedColumns / 8;
-  const int line = line_bytes(teams), pair = threadIdx.x / 8 >> (teams - 1);
-  const StagedSlice slice(p, heads, 8 * tile.first_block + (threadIdx.x & (8 * teams - 1)),
-                          kBlockN * tile.first_block);
-  const Columns columns(p, tile.column_block);
-  const uint32_t own = lines + threadIdx.x % 4 * line + threadIdx.x / 4 * 16;
-#pragma unroll 1
-  for (int first = 0; columns.first + 8 * first < columns.end; first += kStaged) {
-    HeadSlice::Row rows[2];
-    slice.fetch_pair(rows, columns.first + 8 * first + 2 * pair, columns.end);
-    ptx::sync_threads(128 * teams);
-#pragma unroll
-    for (int f = 0; f < Fragments; ++f) {
-      ptx::store_shared_if(first == f / kStaged * kStaged, own + f % kStaged * 4 * line, sums[f]);
-    }
-    ptx::sync_threads(128 * teams);
-    float4 values[2][2];
-    slice.project(values, 1, lift, [&](int) { return lines + pair * line; });
-    slice.finish(rows, values);
-  }
+  if (sends) relay.wait_until_read();
 }
 
 // Launched with a CTA per SM. The widest has no registers for a total, and takes one segment only.
 template <class Format, int Width, bool Fused>
 __global__ void __launch_bounds__(128 * (kWideTeams + 1), 1)
     wide_kernel(const __grid_constant__ Params p, const __grid_constant__ WideWork work,
-                const __grid_constant__ CUtensorMap x, const __grid_constant__ HeadsIf<Fused> heads) {
+                const __grid_constant__ WideMaps maps, const __grid_constant__ HeadsIf<Fused> heads) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kFragments = Width / 8;
-  constexpr bool kTotal = Width <= kWidestTotal;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
   WideRing<Format::Tile::kBytes, Width> ring{work, uint32_t(ptx::uniform(ptx::shared_address(shared)))};
   const int team = ptx::uniform(threadIdx.x / 128);
   ptx::let_next_kernel_start();
   if (threadIdx.x < 2 * work.stages) {
-    ptx::prefetch_map(&x);
+    ptx::prefetch_map(&maps.x);
     ptx::barrier_init(ring.filled(threadIdx.x), 1);
-    ptx::barrier_init(ring.drained(threadIdx.x), 4 * work.teams * work.sharers);
+    ptx::barrier_init(ring.drained(threadIdx.x), 4 * kWideTeams * work.sharers);
+    if (threadIdx.x < 2) ptx::barrier_init(threadIdx.x ? ring.inbox_filled() : ring.outbox_drained(), 4);
     ptx::publish_barriers();
   }
   __syncthreads();
-  if (work.sharers > 1) ptx::cluster_arrive(), ptx::cluster_wait();
+  if (work.cluster > 1) ptx::cluster_arrive(), ptx::cluster_wait();
   ptx::wait_for_previous_kernel();
 
   if (team == kWideTeams) {
     ptx::give_up_registers<24>();
-    if (ptx::uniform(threadIdx.x / 32) % 4 == 0 && ptx::elect_one()) produce_tiles(ring, p, heads, &x);
+    const int warp = ptx::uniform(threadIdx.x / 32) % 4;
+    if (warp == 0) {
+      if (ptx::elect_one()) ring.produce(p, heads, maps);
+    } else if (!Fused && work.staged && warp <= kWideTeams) {
+      store_staged(ring, p, &maps.out, warp - 1);
+    }
   } else {
     ptx::take_registers<240>();
-    if (team >= work.teams) return;
-#pragma unroll 1
-    for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
-      float4 total[kFragments];
-#pragma unroll
-      for (float4& fragment : total) fragment = {kNothing, kNothing, kNothing, kNothing};
-#pragma unroll 1
-      for (int segment = 0; segment < (kTotal ? work.segments : 1); ++segment) {
-        float4 sums[kFragments] = {};
-        consume<Format, Width == kWidestTotal, false>(ring, work.segment_chunks.size(segment), sums);
-        ring.release(0);
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) total[f] = kTotal ? add(total[f], sums[f]) : sums[f];
-      }
-
-      const WideTile tile(work, index);
-      if constexpr (Fused) {
-        finish_heads(p, heads, tile, work.teams, ring.lines, total, Format::kLift);
-      } else {
-        const int n = tile.first_block * kBlockN + threadIdx.x / 4 * 2;
-        store_all(p, Outputs(p, n), n, Columns(p, tile.column_block), total, Format::kLift);
-      }
-    }
+    consume_tiles<Format, Width>(ring, p, heads, team);
   }
 #else
   __trap();  // the plan picks this kernel only where the sm_90a code is loaded

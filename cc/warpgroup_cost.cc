@@ -2,14 +2,13 @@
 // than to predict them. Changing one may change how K is split, and so the last bits of results.
 #include "cost.h"
 
-#include <cmath>
-
 namespace jax_nvfp4 {
 namespace {
 
 // For a warpgroup's chunk, on an SM that has enough of them to stay busy.
 constexpr double kDecode = 117;
 constexpr double kDecode16Bit = 139;
+constexpr double kDecodeHeavy = 200;
 constexpr double kDecodeGrouped = 138;
 constexpr double kPerColumn = 2.13;
 constexpr double kPerColumnGrouped = 5.96;
@@ -37,46 +36,24 @@ constexpr double kReduce = 6.62;    // the same, for each segment
 constexpr double kSend = 8.33;      // and more in a cluster
 constexpr double kExposed = 0.751;  // the share of all this that another CTA on the SM does not hide
 
-// Making two terms of the activations: a producer's chunk, or a kernel before.
+// Making two terms of a chunk's activations in a producer.
 constexpr double kSplit = 203;
 constexpr double kSplitPerColumn = 100;
-constexpr double kSplitLaunch = 329;
 
 // `fused_qkv`'s epilogue.
 constexpr double kHeads = 751;
-constexpr double kWideHeadsPerColumn = 21.4;  // of a block
-
-// The wide kernel.
-constexpr double kWideLaunch = 2770;
-constexpr double kWideDecode = 134;
-constexpr double kWidePerColumn = 2.07;
-constexpr double kWideCluster = 208;
-constexpr double kWidePerTile = 480;
-constexpr double kWideStore = 12;
-constexpr double kWidePerSegment = 11.7;
-
-// Close to the largest, but a second limit that comes near it does slow a kernel down.
-double slowest(std::initializer_list<double> times) {
-  double sum = 0;
-  for (double time : times) sum += (time * time) * (time * time) * (time * time) * (time * time);
-  return std::sqrt(std::sqrt(std::sqrt(sum)));
-}
 
 int most_resident(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   const int registers = plan.width <= 16 && !problem.head_dim ? 64 + plan.width : plan.width <= 80 ? 96 : 128;
   const int fit =
       std::min(gpu.shared_bytes / shared_bytes(problem, plan), 65536 / registers / threads(problem, plan));
-  return plan.kernel == Kernel::kWide ? 1 : std::max(fit, 1);
-}
-
-int64_t count_ctas(const Problem& problem, const Plan& plan) {
-  return int64_t{plan.groups} * ceil_div(problem.columns, plan.width);
+  return std::max(fit, 1);
 }
 
 }  // namespace
 
 int64_t ctas_per_sm(const Problem& problem, const Plan& plan, const Gpu& gpu) {
-  const int64_t wanted = count_ctas(problem, plan), fit = most_resident(problem, plan, gpu);
+  const int64_t wanted = count_tiles(problem, plan), fit = most_resident(problem, plan, gpu);
   const auto room = [&](int resident) {
     if (plan.cluster() <= 2) return std::max(1, gpu.sms / plan.cluster() * resident);
     int clusters = 0;  // a larger one stays within one of these groups of a Hopper's 132 SMs
@@ -89,31 +66,26 @@ int64_t ctas_per_sm(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   return full_waves * fit + last;
 }
 
-double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
-  const bool wide = plan.kernel == Kernel::kWide;
+double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   const int blocks = ceil_div(problem.n, kBlockN), chunks = ceil_div(problem.k, kChunkK);
   const int64_t ctas = ctas_per_sm(problem, plan, gpu);
   const int64_t resident = std::min<int64_t>(most_resident(problem, plan, gpu), ctas);
-  const double waves = ceil_div(ctas, resident), run = wide ? chunks : run_of(problem, plan.segments);
-  const double usual_teams = wide ? plan.teams : double(blocks) / (plan.groups * plan.sharers);
+  const double waves = ceil_div(ctas, resident), run = run_of(problem, plan.segments);
+  const double usual_teams = double(blocks) / (plan.groups * plan.sharers);
   const double teams =
       usual_teams + (plan.teams - usual_teams) * std::min(1.0, (1 + (resident - 1) * kCrowding) / ctas);
 
-  const double decode = problem.grouped                                ? kDecodeGrouped
-                        : problem.tile_bytes == 4096 && !problem.heavy ? kDecode16Bit
-                        : wide                                         ? kWideDecode
-                                                                       : kDecode;
-  const double multiply = plan.width *
-                          (problem.grouped ? kPerColumnGrouped
-                           : wide          ? kWidePerColumn
-                                           : kPerColumn) *
-                          (1 + problem.heavy);
+  const double decode = problem.grouped              ? kDecodeGrouped
+                        : problem.heavy              ? kDecodeHeavy
+                        : problem.tile_bytes == 4096 ? kDecode16Bit
+                                                     : kDecode;
+  const double multiply =
+      plan.width * (problem.grouped ? kPerColumnGrouped : kPerColumn) * (1 + problem.heavy);
   const double step = std::sqrt(decode * decode + multiply * multiply);
   const double block_kilobytes = kTilesPerBlock * problem.tile_bytes / 1e3;
   const double span = span_of(problem, plan), column_kilobytes = span * kChunkRowBytes / 1e3;
-  const double copies =
-      double(count_ctas(problem, plan)) * chunks *
-      (plan.sharers * teams * block_kilobytes + (wide ? 1 : plan.sharers) * column_kilobytes);
+  const double copies = double(count_tiles(problem, plan)) * chunks *
+                        (plan.sharers * teams * block_kilobytes + plan.sharers * column_kilobytes);
   const double held = is_eager(problem.tile_bytes, problem.heavy, plan.width) ? 0 : kHeld;
   const double streaming = slowest({
       ctas * run * plan.parts * teams * (step + kStallShared / (resident * plan.parts * teams)),
@@ -122,11 +94,6 @@ double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
       plan.splits * waves * run * (kSplit + problem.columns * kSplitPerColumn) / producers(problem, plan),
       block_kilobytes * blocks * chunks * kPerKilobyte,
   });
-  if (wide) {
-    return kWideLaunch + problem.paired * kSplitLaunch + (plan.sharers - 1) * kWideCluster + streaming +
-           ctas * (kWidePerTile + span * teams * (problem.head_dim ? kWideHeadsPerColumn : kWideStore) +
-                   plan.segments * kWidePerSegment);
-  }
 
   const double first_kilobytes = resident * plan.stages * plan.parts * teams * block_kilobytes;
   const bool clustered = plan.cluster() > 1;
