@@ -35,6 +35,7 @@ OTHER_FORMATS = ("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "f
 OTHER_SHAPES = list(dict.fromkeys(shape for shapes in GGUF_SHAPES.values() for shape in shapes))
 ROWS = (1, 8, 16, 32, 64)
 PREFILL_ROWS = (256, 2048)
+STEPS = (32, 64, 128, 192, 256)  # rows that fill a tile, so that one more needs another tiling
 MOST_ROWS = 8192  # up to which switches between kernels are timed
 GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
@@ -85,7 +86,7 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     for n, k in SHAPES.values():
         kernels = {rows: kernel_for(rows, n, k) for rows in range(1, MOST_ROWS + 1)}
         switches = {rows for rows in range(1, MOST_ROWS) if kernels[rows] != kernels[rows + 1]}
-        for rows in sorted(switches | {64, 128}):
+        for rows in sorted(switches | set(STEPS)):
             yield from (Cell("switches", "nvfp4", n, k, rows + more) for more in (0, 1))
     for layout in ("plain", "swizzled"):
         yield from (Cell("gemv", layout, *shape, peers=("jax",) * (layout == "plain")) for shape in GEMV_SHAPES)

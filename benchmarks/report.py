@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cells import PREFILL_ROWS, ROWS, SHAPES
+from cells import MOST_ROWS, PREFILL_ROWS, ROWS, SHAPES
 
 Row = dict[str, Any]
 LAUNCH = 3.5  # microseconds that a bound allows beyond streaming
@@ -145,8 +145,7 @@ def _prefill(rows: list[Row]) -> Iterator[str]:
 
 def _switches(rows: list[Row]) -> Iterator[str]:
     yield "## One more row"
-    most = max(row["rows"] for row in rows)
-    yield f"At 64 and 128 rows, and wherever NVFP4 changes kernel up to {most:,} rows. The target is 0.95 to 1.5."
+    yield f"At full tiles, and wherever NVFP4 changes kernel up to {MOST_ROWS:,} rows. The target is 0.95 to 1.5."
     lines = []
     for first, times in _by_weight(rows):
         steps = {
