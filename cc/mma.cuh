@@ -30,7 +30,8 @@ __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32
 #define NAMES_1 "%0,%1,%2,%3"
 #define NAMES_2 NAMES_1 ",%4,%5,%6,%7"
 #define NAMES_4 NAMES_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_8 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_6 NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_8 NAMES_6 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_10 NAMES_8 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define NAMES_12 NAMES_10 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_16 NAMES_12 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -41,6 +42,7 @@ __device__ __forceinline__ void mma(float4& sums, const uint32_t (&a)[4], uint32
 #define SUMS_1 SUMS(0)
 #define SUMS_2 SUMS_1, SUMS(1)
 #define SUMS_4 SUMS_2, SUMS(2), SUMS(3)
+#define SUMS_6 SUMS_4, SUMS(4), SUMS(5)
 #define FOUR(i) SUMS(i), SUMS(i + 1), SUMS(i + 2), SUMS(i + 3)
 #define SUMS_8 SUMS_4, FOUR(4)
 #define SUMS_10 SUMS_8, SUMS(8), SUMS(9)
@@ -63,6 +65,7 @@ __device__ __forceinline__ void wgmma(float4 (&d)[Count], const uint32_t (&a)[4]
   WGMMA(1, "8", "%4,%5,%6,%7", "%8", "%9")
   WGMMA(2, "16", "%8,%9,%10,%11", "%12", "%13")
   WGMMA(4, "32", "%16,%17,%18,%19", "%20", "%21")
+  WGMMA(6, "48", "%24,%25,%26,%27", "%28", "%29")
   WGMMA(8, "64", "%32,%33,%34,%35", "%36", "%37")
   WGMMA(10, "80", "%40,%41,%42,%43", "%44", "%45")
   WGMMA(12, "96", "%48,%49,%50,%51", "%52", "%53")

@@ -63,13 +63,14 @@ struct Plan {
   constexpr int cluster() const { return splitters() * sharers; }
 };
 
-constexpr int kWidths[] = {8, 16, 32, 64, 80, 96, 128, 160, 192, 256};
+constexpr int kWidths[] = {8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256};
 
 // Each width costs build time in every format, and some formats need the registers.
 constexpr bool is_built(Kernel kernel, int width, int tile_bytes, bool grouped, bool heavy) {
+  const bool is_power_of_two = (width & (width - 1)) == 0;
   if (kernel == Kernel::kWarp) return width <= 16;
   if (kernel == Kernel::kWarpgroup)
-    return ((width != 80 && width != 96) || tile_bytes < 4096) && width <= (grouped ? 32 : heavy ? 64 : 128);
+    return (is_power_of_two || tile_bytes < 4096) && width <= (grouped ? 32 : heavy ? 64 : 128);
   return width >= 64 && width != 80 && width <= (grouped ? 64 : heavy ? 128 : 256);
 }
 
