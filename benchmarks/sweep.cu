@@ -166,6 +166,7 @@ int sweep(const std::string& line, const Gpu& gpu, cudaStream_t stream, bool tim
       heads.head_dim = head_dim, heads.eps = heads.mean = 1;
       launch_plan(queue, variant, plan, rows, p, head_dim ? &heads : nullptr,
                   {nullptr, scratch.data, nullptr});
+      queue.submit();
     };
     const auto launch_and_hash = [&] {
       cudaMemsetAsync(out.data, 0xFF, 4 * outputs, stream);

@@ -26,6 +26,7 @@ ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
       buffers.push_back(buffer_of(**results.get<ffi::AnyBuffer>(i)));
     Queue queue(stream, current_gpu());
     run_program(program, buffers, queue);
+    queue.submit();
     return ffi::Error::Success();
   } catch (const CudaError& error) {
     return ffi::Error::Internal("jax_nvfp4: " + explain(error));

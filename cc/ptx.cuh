@@ -160,9 +160,10 @@ __device__ __forceinline__ void sync_threads(int count, int barrier = 1) {
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch, or before sm_90.
 
-__device__ __forceinline__ void let_next_kernel_start() {
+// Only if the next one is ours: `queue.h` says why.
+__device__ __forceinline__ void let_next_kernel_start(bool followed) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (followed) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -240,6 +241,11 @@ __device__ __forceinline__ void store_box(const CUtensorMap* map, int x, int y, 
       "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(map),
       "r"(x), "r"(y), "r"(from)
       : "memory");
+}
+
+// Until this thread's boxes are in global memory.
+__device__ __forceinline__ void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 // Sets a whole warpgroup's registers per thread. sm_90a only.

@@ -27,13 +27,19 @@ Gpu current_gpu() {
   return gpu;
 }
 
-void Queue::launch(const void* kernel, const Launch& shape, std::initializer_list<const void*> arguments) {
+void Queue::submit() {
+  for (size_t i = 0; i < launches_.size(); ++i) launches_[i](i + 1 < launches_.size());
+  launches_.clear();
+}
+
+void Queue::launch(const void* kernel, const Launch& shape, bool early,
+                   std::initializer_list<const void*> arguments) const {
   if (shape.shared_bytes > 0) {  // always the same limit, since other threads launch the same kernels
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes));
   }
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {shape.grid, shape.block, size_t(shape.shared_bytes), stream_, attributes, 0};
-  if (overlaps()) {
+  if (early) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -42,7 +48,6 @@ void Queue::launch(const void* kernel, const Launch& shape, std::initializer_lis
     attributes[config.numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
   }
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())));
-  used_ = true;
 }
 
 }  // namespace jax_nvfp4

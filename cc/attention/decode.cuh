@@ -47,7 +47,8 @@ __device__ __forceinline__ void write_partials(const Rows& rows, const Range (&s
 
 // Launched with a grid of (sequences * kv_heads, CTAs that take turns at the spans, tiles of rows).
 template <class Layout>
-__global__ void __launch_bounds__(32 * kSpanWarps, 3) span_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(32 * kSpanWarps, 3)
+    span_kernel(bool followed, const __grid_constant__ AttentionParams p) {
   using Type = typename Layout::Type;
   constexpr int kSpan = Layout::kSpan, kSteps = kSpan / kStepTokens, kTiles = kSpan / kSpanWarps / 8;
   constexpr int kOwnSlices = ceil_div(Layout::kSlices, kSpanWarps), kStepWarps = kSpanWarps / kSteps;
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3) span_kernel(const __grid_c
   const uint32_t keys = ptx::shared_address(memory.keys), values = ptx::shared_address(memory.values);
   const int lane = threadIdx.x % 32, warp = ptx::uniform(threadIdx.x / 32);
 
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   const Rows rows(p, blockIdx.x, blockIdx.z * kWarpRows, kWarpRows);
   TokenCopier<Layout, kSpan, 32 * kSpanWarps> copier;
   copier.look_up(rows, blockIdx.y * kSpan);
@@ -156,7 +157,8 @@ struct StreamMemory {
 
 // Launched with the same grid.
 template <class Layout>
-__global__ void __launch_bounds__(32, 8) stream_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(32, 8)
+    stream_kernel(bool followed, const __grid_constant__ AttentionParams p) {
   constexpr int kSpan = Layout::kSpan;
   extern __shared__ __align__(128) uint8_t stream_memory[];
   auto& memory = *reinterpret_cast<StreamMemory<Layout>*>(stream_memory);
@@ -171,7 +173,7 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(const __grid_constant__ A
                         visible(p, rows.position(threadIdx.x / 4 + 8))};
   const Range wanted = hull(seen[0], seen[1]);
   const bool alike = rows.query(0) == rows.query(rows.count - 1);
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   ptx::wait_for_previous_kernel();
 
   bool first = true;
@@ -215,8 +217,9 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(const __grid_constant__ A
 
 // A CTA per query and head, and a thread per feature. The lanes work out the decays of `Batch` spans at once.
 template <int HeadDim, int Batch>
-__global__ void __launch_bounds__(HeadDim) merge_kernel(const __grid_constant__ AttentionParams p) {
-  ptx::let_next_kernel_start();
+__global__ void __launch_bounds__(HeadDim)
+    merge_kernel(bool followed, const __grid_constant__ AttentionParams p) {
+  ptx::let_next_kernel_start(followed);
   constexpr int kPitch = partial_floats(HeadDim);
   const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
   const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];

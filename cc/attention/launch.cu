@@ -10,7 +10,7 @@ void launch(Queue& queue, const AttentionParams& p) {
   if (!p.partials) {
     using Memory = WalkMemory<Layout>;
     const dim3 grid(units * ceil_div(rows, Memory::kRows), ceil_div(Layout::kSlices, kWalkSlices));
-    return queue.launch(walk_kernel<Layout>, {grid, dim3(32 * Memory::kWarps), sizeof(Memory)}, p);
+    return queue.add(walk_kernel<Layout>, {grid, dim3(32 * Memory::kWarps), sizeof(Memory)}, p);
   }
   // A table may be far wider than any sequence is long, and even a CTA with nothing to do takes time.
   const int tiles = ceil_div(rows, kWarpRows);
@@ -18,13 +18,13 @@ void launch(Queue& queue, const AttentionParams& p) {
       std::min<int64_t>(p.spans, std::max<int64_t>(8, 16 * queue.gpu.sms / (int64_t{units} * tiles)));
   const dim3 grid(units, turns, tiles);
   if (int64_t{units} * turns * tiles <= 3 * queue.gpu.sms) {  // one wave
-    queue.launch(span_kernel<Layout>, {grid, dim3(32 * kSpanWarps), sizeof(SpanMemory<Layout>)}, p);
+    queue.add(span_kernel<Layout>, {grid, dim3(32 * kSpanWarps), sizeof(SpanMemory<Layout>)}, p);
   } else {
-    queue.launch(stream_kernel<Layout>, {grid, dim3(32), sizeof(StreamMemory<Layout>)}, p);
+    queue.add(stream_kernel<Layout>, {grid, dim3(32), sizeof(StreamMemory<Layout>)}, p);
   }
   constexpr int kHeadDim = Layout::kHeadDim;
-  queue.launch(p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
-               {dim3(units * rows), dim3(kHeadDim)}, p);
+  queue.add(p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
+            {dim3(units * rows), dim3(kHeadDim)}, p);
 }
 
 template <int HeadDim>

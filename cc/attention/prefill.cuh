@@ -26,7 +26,7 @@ struct WalkMemory {
 // the most to do, and go first.
 template <class Layout>
 __global__ void __launch_bounds__(32 * WalkMemory<Layout>::kWarps, 2)
-    walk_kernel(const __grid_constant__ AttentionParams p) {
+    walk_kernel(bool followed, const __grid_constant__ AttentionParams p) {
   using Memory = WalkMemory<Layout>;
   constexpr int kSlices = std::min(Layout::kSlices, kWalkSlices), kTiles = kStepTokens / 8;
   extern __shared__ __align__(128) uint8_t walk_memory[];
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * WalkMemory<Layout>::kWarps, 2)
   const uint32_t queries = ptx::shared_address(memory.queries[warp]);
   const int first_slice = Layout::kSlices > kSlices ? blockIdx.y * kSlices : 0;
 
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   const int units = p.sequences * p.kv_heads.value, own_row = kWarpRows * warp + lane / 4;
   const Rows rows(p, blockIdx.x % units, (gridDim.x - 1 - blockIdx.x) / units * Memory::kRows, Memory::kRows);
   const Range all[] = {visible(p, rows.position(lane)), visible(p, rows.position(lane + Memory::kRows - 32))};

@@ -42,7 +42,7 @@ __device__ __forceinline__ uint32_t load_scales(const uint8_t* from, bool second
 // Launched with a block of (32, turns, kWarps / turns).
 template <bool Swizzled, bool Aligned>
 __global__ void __launch_bounds__(32 * kWarps, 4)
-    gemv_kernel(const GemvParams p, const Divisor panels, const Divisor scale_batches) {
+    gemv_kernel(bool /*followed*/, const GemvParams p, const Divisor panels, const Divisor scale_batches) {
   __shared__ float shares[kWarps][32];
   const uint32_t unit = blockIdx.x * blockDim.z + threadIdx.z, lane = threadIdx.x;
   const uint32_t panel = unit / kStride, batch = panels.quotient(panel);
@@ -151,8 +151,8 @@ void gemv(Queue& queue, const GemvParams& p) {
                        (address(p.a_scales) | address(p.b_scales)) % (p.swizzled ? 16 : 2) == 0;
   const auto kernel = p.swizzled ? (aligned ? gemv_kernel<true, true> : gemv_kernel<true, false>)
                                  : (aligned ? gemv_kernel<false, true> : gemv_kernel<false, false>);
-  queue.launch(kernel, {dim3(p.batches * panels * (kStride / units)), dim3(32, turns, units)}, p,
-               Divisor::of(panels), Divisor::of(p.scale_batches));
+  queue.add(kernel, {dim3(p.batches * panels * (kStride / units)), dim3(32, turns, units)}, p,
+            Divisor::of(panels), Divisor::of(p.scale_batches));
 }
 
 }  // namespace jax_nvfp4

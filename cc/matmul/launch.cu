@@ -11,8 +11,8 @@ namespace jax_nvfp4 {
 namespace {
 
 // Row r of `x` becomes rows 2r and 2r + 1 of `terms`.
-__global__ void split_kernel(Floats x, uint2* terms, int fours) {
-  ptx::let_next_kernel_start();
+__global__ void split_kernel(bool followed, Floats x, uint2* terms, int fours) {
+  ptx::let_next_kernel_start(followed);
   ptx::wait_for_previous_kernel();
   const int four = blockIdx.x * blockDim.x + threadIdx.x;
   if (four >= fours) return;
@@ -22,9 +22,9 @@ __global__ void split_kernel(Floats x, uint2* terms, int fours) {
 }
 
 // A CTA per row.
-__global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
+__global__ void norm_kernel(bool followed, Floats x, Norm norm, uint4* out, int k) {
   extern __shared__ float sums[];
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   out += int64_t{blockIdx.x} * k / 8;
   const auto place = [&](int at) { return at < k ? out + at / 8 : nullptr; };
   normalize_row<2>(x.from(int64_t{blockIdx.x} * k), norm, k, sums, threadIdx.x / 32, blockDim.x / 32, place,
@@ -32,8 +32,9 @@ __global__ void norm_kernel(Floats x, Norm norm, uint4* out, int k) {
 }
 
 // A thread per slice, with a grid of (slices / block, rows).
-__global__ void heads_kernel(const __grid_constant__ Projections from, const __grid_constant__ Heads heads) {
-  ptx::let_next_kernel_start();
+__global__ void heads_kernel(bool followed, const __grid_constant__ Projections from,
+                             const __grid_constant__ Heads heads) {
+  ptx::let_next_kernel_start(followed);
   const HeadSlice slice(heads, blockIdx.x * blockDim.x + threadIdx.x);
   const HeadSlice::Row rows[] = {slice.fetch(blockIdx.y, true)};
   ptx::wait_for_previous_kernel();
@@ -69,13 +70,13 @@ Floats prepare_activations(Queue& queue, const Params& p, int rows, const Scratc
   Floats x = p.x;
   if (p.norm.gain && p.source != Source::kNormalized) {
     const int pieces = ceil_div(p.k, kNormPiece);
-    queue.launch(norm_kernel, {dim3(rows), dim3(32 * std::min(ceil_div(pieces, 2), 16)), 4 * pieces}, x,
-                 p.norm, static_cast<uint4*>(scratch.normalized), p.k);
+    queue.add(norm_kernel, {dim3(rows), dim3(32 * std::min(ceil_div(pieces, 2), 16)), 4 * pieces}, x, p.norm,
+              static_cast<uint4*>(scratch.normalized), p.k);
     x = {scratch.normalized, normalized_dtype(x.dtype)};
   }
   if (p.paired && p.source != Source::kSplit) {
-    queue.launch(split_kernel, {dim3(ceil_div(p.k / 4, 128), rows), 128}, x,
-                 static_cast<uint2*>(scratch.terms), p.k / 4);
+    queue.add(split_kernel, {dim3(ceil_div(p.k / 4, 128), rows), 128}, x, static_cast<uint2*>(scratch.terms),
+              p.k / 4);
     x = {scratch.terms, Dtype::kBf16};
   }
   return x;
@@ -103,11 +104,13 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
   if (plan.kernel == Kernel::kWarp) {
     const WarpWork work = {segment_chunks, chunks, plan.stages, warp_stage_bytes(problem, plan)};
     shape.block = dim3(32, plan.segments, plan.teams);
-    return queue.launch(kernel, shape, {&p, &work});
+    return queue.add(kernel, shape, p, work);
   }
 
-  const NoHeads none;
-  const void* epilogue = heads ? static_cast<const void*>(heads) : &none;
+  const auto add = [&](const auto& work, const auto& maps) {
+    heads ? queue.add(kernel, shape, p, work, maps, *heads)
+          : queue.add(kernel, shape, p, work, maps, NoHeads{});
+  };
   if (plan.kernel == Kernel::kWide) {
     const int tiles = count_tiles(problem, plan), halved = halved_tiles(problem, plan, queue.gpu);
     const WideWork work = {segment_chunks,
@@ -127,7 +130,7 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
     if (work.staged) maps.out = describe(p.out.data, rows, p.n >> p.swiglu, p.span, kBlockN >> p.swiglu);
     if (work.staged && p.residual) maps.residual = describe(p.residual, rows, p.n, p.span);
     shape.grid = std::min(work.tiles, queue.gpu.sms / plan.cluster() * plan.cluster());
-    return queue.launch(kernel, shape, {&p, &work, &maps, epilogue});
+    return add(work, maps);
   }
 
   const CUtensorMap x =
@@ -151,11 +154,11 @@ void launch_plan(Queue& queue, const Variant& variant, const Plan& plan, int row
     const int share = queue.gpu.shared_bytes / (ctas_per_sm(problem, plan, queue.gpu) + 1);
     shape.shared_bytes = std::max(shape.shared_bytes, share);
   }
-  queue.launch(kernel, shape, {&p, &work, &x, epilogue});
+  add(work, x);
 }
 
 void launch_heads(Queue& queue, int rows, const Projections& projections, const Heads& heads) {
-  queue.launch(heads_kernel, {dim3(ceil_div(heads.first[3] / 8, 128), rows), 128}, projections, heads);
+  queue.add(heads_kernel, {dim3(ceil_div(heads.first[3] / 8, 128), rows), 128}, projections, heads);
 }
 
 }  // namespace jax_nvfp4

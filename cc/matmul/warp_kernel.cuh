@@ -21,7 +21,8 @@ struct WarpWork {
 
 // Launched with a block of (32, segments, teams), and a grid of (groups, column blocks).
 template <class Format, int Width, int Tiles = warp_tiles(Format::Tile::kBytes)>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1) warp_kernel(const Params p, const WarpWork work) {
+__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+    warp_kernel(bool /*followed*/, const Params p, const WarpWork work) {
   static_assert(Tiles <= 2 && kTilesPerBlock % Tiles == 0, "a warp's tiles must be adjacent in memory");
   static_assert(kMaxWarpStages == 4, "the waits below go up to three pending groups");
   constexpr int kTileBytes = Format::Tile::kBytes, kWeightBytes = Tiles * kTileBytes, kFragments = Width / 8;

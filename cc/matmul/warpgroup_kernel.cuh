@@ -21,8 +21,9 @@ namespace jax_nvfp4 {
 // cluster.
 template <class Format, int Width, bool Fused>
 __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
-    warpgroup_kernel(const __grid_constant__ Params p, const __grid_constant__ WarpgroupWork work,
-                     const __grid_constant__ CUtensorMap x, const __grid_constant__ HeadsIf<Fused> heads) {
+    warpgroup_kernel(bool followed, const __grid_constant__ Params p,
+                     const __grid_constant__ WarpgroupWork work, const __grid_constant__ CUtensorMap x,
+                     const __grid_constant__ HeadsIf<Fused> heads) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr int kFragments = Width / 8;
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
   if (ring.produces)
     return ring.produce(&x, block_address(p, heads, ring.first_block, work.chunks, ring.kBlockBytes));
 
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   if (ring.team == 0 && ring.warp % 4 == 0 && ptx::elect_one()) {
 #pragma unroll 1
     for (int stage = 0; stage < work.stages; ++stage) ptx::barrier_init(ring.drained(stage), 4 * ring.blocks);

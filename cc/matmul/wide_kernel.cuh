@@ -109,13 +109,13 @@ __device__ __forceinline__ void consume_tiles(Ring ring, const Params& p, const 
 // Launched with a CTA per SM. The widest has no registers for a total, and takes one segment only.
 template <class Format, int Width, bool Fused>
 __global__ void __launch_bounds__(128 * (kWideTeams + 1), 1)
-    wide_kernel(const __grid_constant__ Params p, const __grid_constant__ WideWork work,
+    wide_kernel(bool followed, const __grid_constant__ Params p, const __grid_constant__ WideWork work,
                 const __grid_constant__ WideMaps maps, const __grid_constant__ HeadsIf<Fused> heads) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(kSwizzleBytes) uint8_t shared[];
   WideRing<Format::Tile::kBytes, Width> ring{work, uint32_t(ptx::uniform(ptx::shared_address(shared)))};
   const int team = ptx::uniform(threadIdx.x / 128);
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   if (threadIdx.x < 2 * work.stages) {
     ptx::prefetch_map(&maps.x);
     ptx::barrier_init(ring.filled(threadIdx.x), 1);

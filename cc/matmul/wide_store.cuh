@@ -68,6 +68,7 @@ __device__ __forceinline__ void store_staged(Ring ring, const Params& p, const C
     ring.speak_for(4 * kWideTeams / tile.teams);
     ring.drain_stage();
   }
+  if (leader) ptx::wait_for_stored_boxes();  // XLA's next kernel may load as soon as the last CTA ends
 }
 
 // A tile's heads go through shared memory, `kStagedColumns` at a time.

@@ -25,9 +25,10 @@ struct Exponentials {
 };
 
 // A CTA per row. Rows need not be aligned, so it reads single floats, many at a time.
-__global__ void __launch_bounds__(kThreads) logsumexp_kernel(const float* x, float* out, int length) {
+__global__ void __launch_bounds__(kThreads)
+    logsumexp_kernel(bool followed, const float* x, float* out, int length) {
   __shared__ float2 warps[kThreads / 32];
-  ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start(followed);
   ptx::wait_for_previous_kernel();
   x += int64_t{blockIdx.x} * length;
   Exponentials own;
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) logsumexp_kernel(const float* x, flo
 }  // namespace
 
 void logsumexp(Queue& queue, const float* x, float* out, int rows, int length) {
-  if (rows > 0) queue.launch(logsumexp_kernel, {dim3(rows), dim3(kThreads)}, x, out, length);
+  if (rows > 0) queue.add(logsumexp_kernel, {dim3(rows), dim3(kThreads)}, x, out, length);
 }
 
 }  // namespace jax_nvfp4
