@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from typing import Any
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
 
 import jax
-import model
 import report
 from cells import SUITES, Cell, cells
 from chart import draw
@@ -86,6 +86,14 @@ def _among(rows: list[Row], cell: Cell) -> Row | None:
     return next((row for row in rows if cell.fields().items() <= row.items() and row.keys() >= set(cell.peers)), None)
 
 
+def measure_model() -> dict[str, Any]:
+    """In a process of its own. An allocator that other suites have fragmented counts more bytes for the same arrays."""
+    done = subprocess.run([sys.executable, Path(__file__).with_name("model.py")], stdout=subprocess.PIPE, check=False)
+    if not done.stdout:  # a part that fails still leaves the others' figures
+        done.check_returncode()
+    return json.loads(done.stdout)
+
+
 def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> None:
     """Replaces the figures of `suites` one by one. Those of other suites stay, if they are of the same card.
 
@@ -107,10 +115,10 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
     start = time.perf_counter()
     compiled = compile_all([cell for cell in chosen if not _among(unfinished, cell)])
     _say(f"compiling: {time.perf_counter() - start:.0f} s\n")
-    for suite in suites:
+    for suite in sorted(suites, key=lambda suite: suite != "model"):  # while this process holds little memory
         start = time.perf_counter()
         if suite == "model":
-            results["model"] = model.measure()
+            results["model"] = measure_model()
         else:
             own = [cell for cell in chosen if cell.suite == suite]
             for cell in own:

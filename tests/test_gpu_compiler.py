@@ -127,6 +127,24 @@ def test_that_measure_sees_a_copy():
     assert bytes_beyond_the_arguments(not_donated) >= 2 * inputs[0][0].k.size
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype", "norm", "bytes_per_input"),
+    [("nvfp4", "bfloat16", False, 0), ("Q6_K", "bfloat16", True, 2), ("nvfp4", "float32", False, 4)],
+)
+@pytest.mark.parametrize("rows", [256, 8192])
+def test_prefill_takes_scratch_for_its_activations_alone(format, dtype, norm, bytes_per_input, rows):
+    def inputs():
+        return (
+            jnp.zeros((rows, FEATURES), dtype),
+            weight(FEATURES, HIDDEN, format),
+            jnp.ones(FEATURES) if norm else None,
+        )
+
+    product = jax.jit(lambda x, w, gain: matmul(x, w, norm=gain))
+    compiled = product.lower(*on_one_h100(jax.eval_shape(inputs))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= bytes_per_input * rows * FEATURES + 1024
+
+
 def abstract_on(mesh, function):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         tree = jax.eval_shape(function)
