@@ -117,13 +117,17 @@ def test_scale_and_bias_go_on_the_float32_sum_which_is_rounded_once(matmul, n, b
     codes, scales = oracle.random_nvfp4(rng, n, 576)
     scale = rng.uniform(-1e-3, 1e-3, n).astype("f4")
     w, bias = jax_nvfp4.from_nvfp4(codes, scales, scale), activations(n, bias_dtype)
+
+    @jax.jit  # one program, since XLA may give the reference's sum another order in each
+    def products(x, w, bias):
+        return matmul(x, w, bias=bias), {dtype: matmul(x, w, bias=bias, out_dtype=dtype) for dtype in DTYPES[:2]}
+
     for rows in (3, 40):
         x = activations((rows, 576))
-        wide = matmul(x, w, bias=bias)
+        wide, narrows = products(x, w, bias)
         want = x.astype("f8") @ oracle.nvfp4_values(codes, scales).T * scale + bias.astype("f8")
         assert relative_error(wide, want) <= 5e-5
-        for dtype in DTYPES[:2]:
-            narrow = matmul(x, w, bias=bias, out_dtype=dtype)
+        for dtype, narrow in narrows.items():
             np.testing.assert_array_equal(bits(narrow), bits(np.asarray(wide).astype(dtype)))
 
 

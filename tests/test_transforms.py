@@ -71,15 +71,14 @@ def test_jvp_and_vjp(keywords, dtype, tolerance, implementation):
     def run(arrays, w):
         return matmul(w=w, **arrays, swiglu=swiglu, implementation=implementation)
 
-    plain = jax.jit(run)(point, w)
-    dy = activations(plain.shape, dtype, 20)
+    dy = activations(jax.eval_shape(run, point, w).shape, dtype, 20)
 
-    @jax.jit
+    @jax.jit  # one program, since XLA may give the reference's sum another order in each
     def derivatives(point, w):
         out, pull = jax.vjp(lambda arrays: run(arrays, w), point)
-        return *jax.jvp(lambda arrays: run(arrays, w), [point], [step]), out, *pull(dy)
+        return run(point, w), *jax.jvp(lambda arrays: run(arrays, w), [point], [step]), out, *pull(dy)
 
-    forward, tangent, reverse, gradients = jax.device_get(derivatives(point, w))
+    plain, forward, tangent, reverse, gradients = jax.device_get(derivatives(point, w))
     np.testing.assert_array_equal(bits(forward), bits(plain))
     np.testing.assert_array_equal(bits(reverse), bits(plain))
     assert tangent.dtype == dtype and relative_error(tangent, difference(exact, point, step)) <= tolerance
