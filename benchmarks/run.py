@@ -111,23 +111,23 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
         "bf16_tflop_s": round(limits["flops"] / 1e6),
     }
     unfinished = results["unfinished"] = results.get("unfinished", []) if resume else []
+    if "model" in suites:  # first, while this process holds little memory
+        results["model"] = measure_model()
+        save(results, path)
     chosen = choose(suites, peers)
     start = time.perf_counter()
     compiled = compile_all([cell for cell in chosen if not _among(unfinished, cell)])
     _say(f"compiling: {time.perf_counter() - start:.0f} s\n")
-    for suite in sorted(suites, key=lambda suite: suite != "model"):  # while this process holds little memory
+    for suite in (suite for suite in suites if suite in SUITES):
         start = time.perf_counter()
-        if suite == "model":
-            results["model"] = measure_model()
-        else:
-            own = [cell for cell in chosen if cell.suite == suite]
-            for cell in own:
-                if not _among(unfinished, cell):
-                    unfinished.append(measure(cell, compiled, limits))
-                    save(results, path)
-            others = [row for row in results["cells"] if row["suite"] != suite]
-            results["cells"] = others + [_among(unfinished, cell) for cell in own]
-            unfinished[:] = [row for row in unfinished if row["suite"] != suite]
+        own = [cell for cell in chosen if cell.suite == suite]
+        for cell in own:
+            if not _among(unfinished, cell):
+                unfinished.append(measure(cell, compiled, limits))
+                save(results, path)
+        others = [row for row in results["cells"] if row["suite"] != suite]
+        results["cells"] = others + [_among(unfinished, cell) for cell in own]
+        unfinished[:] = [row for row in unfinished if row["suite"] != suite]
         save(results, path)
         _say(f"{suite}: {time.perf_counter() - start:.0f} s\n")
 

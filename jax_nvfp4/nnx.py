@@ -63,11 +63,8 @@ class Linear(nnx.Module):
         self, w: _weight.QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None
     ) -> None:
         *stack, self.in_features, self.out_features = _weight.stack_shape("Linear", w)
-        bias = (
-            None
-            if bias is None
-            else _checks.operand("Linear: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
-        )
+        if bias is not None:
+            bias = _checks.operand("Linear: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
         _checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
         self.kernel = _frozen(w)
         self.bias = nnx.data(None if bias is None else nnx.Param(bias))

@@ -54,6 +54,14 @@ def test_every_suite_reaches_the_tables(card, tmp_path):
     assert "## Prefill" in tables and "| IQ4_XS | 262144 x 2816 |" in tables and " 2000: 1.00" in tables
 
 
+def test_the_model_is_saved_before_any_cell_is_timed(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "measure_model", lambda: {"compiled before": len(card.compiled)})
+    path, card.stop = tmp_path / "results.json", 0
+    with pytest.raises(KeyboardInterrupt):
+        run.update(path, ["odd", "model"], run.PEERS, resume=False)
+    assert json.loads(path.read_text())["model"] == {"compiled before": 0}
+
+
 def test_every_weight_is_whole_blocks():
     for cell in (cell for cell in CELLS if cell.suite in ("gguf", "other", "prefill")):
         assert file_bytes(cell.format, 256, cell.k) == 256 * file_bytes(cell.format, 1, cell.k), cell

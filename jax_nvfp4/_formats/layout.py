@@ -75,10 +75,9 @@ def pack_stream(registers: jax.Array, bits: int) -> jax.Array:
     count = 16 // int(np.gcd(bits, 16))  # codes until the stream is at a 16-bit boundary again
     groups = registers.reshape(*registers.shape[:-2], _REGISTERS // count, count, 2).astype(jnp.uint32)
     starts = np.arange(count) * bits - 16 * np.arange(count * bits // 16)[:, None]  # [unit, code]
-    left, right = (np.clip(shift, 0, 16).astype(np.uint32)[..., None] for shift in (starts, -starts))
-    units = (
-        shifted_right(groups[..., None, :, :] << jax.lax.broadcast_to_rank(left, groups.ndim + 1), right) & 0xFFFF
-    ).sum(axis=-2, dtype=jnp.uint32)
+    starts = starts.reshape(*[1] * (groups.ndim - 2), *starts.shape, 1)  # JAX may be told to refuse rank promotion
+    left, right = (np.clip(shift, 0, 16).astype(np.uint32) for shift in (starts, -starts))
+    units = (groups[..., None, :, :] << left >> right & 0xFFFF).sum(axis=-2, dtype=jnp.uint32)
     return join_halves(units).reshape(*registers.shape[:-2], 2 * bits)
 
 
