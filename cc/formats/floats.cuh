@@ -9,7 +9,7 @@ namespace jax_nvfp4 {
 struct Fp8 : Policy {
   using Tile = jax_nvfp4::Tile<8, 0>;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = tile.codes[2 * step + i / 2];
@@ -24,9 +24,9 @@ template <class T>
 struct Plain : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<16, 0>;
-  static constexpr bool kHeads = true;
+  static constexpr bool kFusesHeads = true;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[0][i] = tile.codes[4 * step + i];
   }
@@ -35,10 +35,10 @@ struct Plain : Policy {
 // Float16 weights for activations that need bfloat16's range: their 11 bits take two terms.
 struct F16AsBf16 : Policy {
   using Tile = jax_nvfp4::Tile<16, 0>;
-  static constexpr int kTerms = 2;
-  static constexpr bool kHeads = true;
+  static constexpr int kWeightTerms = 2;
+  static constexpr bool kFusesHeads = true;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t pair = tile.codes[4 * step + i];

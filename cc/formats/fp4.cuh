@@ -31,10 +31,10 @@ template <class T>
 struct Nvfp4 : Policy {
   using Type = T;
   using Tile = jax_nvfp4::Tile<4, 4>;
-  static constexpr float kLift = 0x1p7f;
-  static constexpr bool kHeads = true;
+  static constexpr float kRescale = 0x1p7f;
+  static constexpr bool kFusesHeads = true;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
     const uint32_t word = tile.side[step / 2];
     uint32_t scales = (step % 2 ? permute(word, 0, 0x2301) : word) & both(0x07F0);
     if constexpr (std::is_same_v<T, bf16>) {  // from scale * 2^-120 to scale * 2^119
@@ -52,7 +52,7 @@ struct Nvfp4 : Policy {
 struct Mxfp4 : Policy {
   using Tile = jax_nvfp4::Tile<4, 2>;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
     const uint32_t word = tile.side[step / 4];
     const uint32_t exponents = (step / 2 % 2 ? word >> 1 : word << 7) & both(0x7F80);
     const uint32_t scales = max_bf16(exponents, both(0x0040));  // an exponent of 0 is the subnormal 2^-127

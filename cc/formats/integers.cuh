@@ -63,7 +63,7 @@ JAX_NVFP4_INLINE float side_byte(const uint32_t* side, int index, int half, int 
 }
 
 struct Steps {
-  static constexpr int kWords = 4, kGroupSteps = 2;
+  static constexpr int kWords = 4, kScaleSteps = 2;
   static constexpr bool kOffsets = false;
   static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
     return to_float<f16>(side[at / 2], half);
@@ -80,7 +80,7 @@ struct StepsOffsets : Steps {
 
 template <int Group>
 struct Factors {
-  static constexpr int kWords = 1 + kChunkK / Group / 2, kGroupSteps = Group / 16;
+  static constexpr int kWords = 1 + kChunkK / Group / 2, kScaleSteps = Group / 16;
   static constexpr bool kOffsets = false;
   static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
     return to_float<f16>(side[0], half) * side_byte(side + 1, at * 16 / Group, half, 128);
@@ -88,7 +88,7 @@ struct Factors {
 };
 
 struct FactorsMinima {
-  static constexpr int kWords = 6, kGroupSteps = 2;
+  static constexpr int kWords = 6, kScaleSteps = 2;
   static constexpr bool kOffsets = true;
 
   // scale * byte in one multiply-add: both products with 2^23 are exact, and so is their difference.
@@ -106,12 +106,12 @@ struct FactorsMinima {
 // For float32 activations. The tensor cores sum the codes times the activations, and where there are offsets,
 // the activations alone; a group's step and offset then multiply those sums. Nothing is rounded to 16 bits.
 template <class Codes, class Side>
-struct GroupedIntegers : Policy {
+struct ExactIntegers : Policy {
   using Tile = jax_nvfp4::Tile<Codes::kBits, Side::kWords>;
-  static constexpr int kTerms = 1 + Side::kOffsets, kGroupSteps = Side::kGroupSteps;
-  static constexpr float kLift = 0x1p6f;
+  static constexpr int kWeightTerms = 1 + Side::kOffsets, kScaleSteps = Side::kScaleSteps;
+  static constexpr float kRescale = 0x1p6f;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kWeightTerms][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       a[0][i] = Codes::pair(tile.codes, 4 * at + i);
@@ -119,7 +119,7 @@ struct GroupedIntegers : Policy {
     }
   }
 
-  static JAX_NVFP4_INLINE void factors(const Tile& tile, int at, float2 (&f)[kTerms]) {
+  static JAX_NVFP4_INLINE void factors(const Tile& tile, int at, float2 (&f)[kWeightTerms]) {
     f[0] = {Side::step(tile.side, at, 0), Side::step(tile.side, at, 1)};
     if constexpr (Side::kOffsets) {
       constexpr float kCentre = 1 << (Codes::kBits - 1);
@@ -132,12 +132,12 @@ struct GroupedIntegers : Policy {
 // For 16-bit activations: the step, the offset and the weight are each rounded to bfloat16.
 template <class Codes, class Side>
 struct RoundedIntegers : Policy {
-  using Exact = GroupedIntegers<Codes, Side>;
+  using Exact = ExactIntegers<Codes, Side>;
   using Tile = typename Exact::Tile;
-  static constexpr float kLift = Exact::kLift;
+  static constexpr float kRescale = Exact::kRescale;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kTerms][4]) {
-    float2 f[Exact::kTerms];
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kWeightTerms][4]) {
+    float2 f[Exact::kWeightTerms];
     Exact::factors(tile, at, f);
     const uint32_t steps = round_to<bf16>(f[0].x, f[0].y);
 #pragma unroll

@@ -4,11 +4,11 @@
 //
 //   Type      bf16 or f16: what the tensor cores multiply
 //   Tile      a Tile<bits per code, side words>
-//   kTerms    how many values of that type add up to one weight
-//   kLift     the power of two by which those values are too small
-//   kHeads    whether to build kernels with `fused_qkv`'s epilogue
+//   kWeightTerms    how many values of that type add up to one weight
+//   kRescale     the power of two by which those values are too small
+//   kFusesHeads    whether to build kernels with `fused_qkv`'s epilogue
 //   decode(tile, step, a)   the A operands of one of the tile's 8 MMA steps, a[term][register]
-//   kGroupSteps   zero; or the steps that share a scale, in a *grouped* format, which scales sums in float32
+//   kScaleSteps   zero; or the steps that share a scale, in a *grouped* format, which scales sums in float32
 //   factors(tile, step, f)  there, what each term's sums over the group are multiplied by, f[term]
 //
 // Register i of a step belongs to the first or second output of the lane's pair, by i % 2. So do the low and
@@ -39,13 +39,14 @@ JAX_NVFP4_INLINE void load_planes(uint32_t* to, const uint32_t* from, int reader
 // The defaults.
 struct Policy {
   using Type = bf16;
-  static constexpr int kTerms = 1, kGroupSteps = 0;
-  static constexpr float kLift = 1;
-  static constexpr bool kHeads = false;
+  static constexpr int kWeightTerms = 1, kScaleSteps = 0;
+  static constexpr float kRescale = 1;
+  static constexpr bool kFusesHeads = false;
 };
 
 template <int Bits, int Side>
 struct Tile {
+  static constexpr int kCodeBits = Bits;
   static constexpr int kBytes = 4 * (32 * 2 * Bits + 8 * Side);
   static_assert(kBytes % 16 == 0, "tiles are copied 16 bytes at a time");
 

@@ -20,27 +20,28 @@ namespace jax_nvfp4 {
 // caller's to release.
 template <class Format, bool Tight, bool Eager, class Cursor, int Fragments>
 __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sums)[Fragments]) {
-  constexpr int kTerms = Format::kTerms, kHalf = kSteps / 2;
-  constexpr bool kGrouped = Format::kGroupSteps > 0;
+  constexpr int kWeightTerms = Format::kWeightTerms, kHalf = kSteps / 2;
+  constexpr bool kGrouped = Format::kScaleSteps > 0;
   // MMA steps per commit. Two such batches of decoded weights are live at once.
   constexpr bool kUndecoded = sizeof(Format::Tile::codes) == 16 * kSteps;  // loaded where the MMA reads them
-  constexpr int kBatch =
-      kGrouped ? (kTerms * Fragments <= 2 ? 4 : 2) : (Tight && !(kUndecoded && kTerms == 1) ? 2 : 4) / kTerms;
-  constexpr int kGroupSteps = kGrouped ? Format::kGroupSteps : kBatch, kGroups = kBatch / kGroupSteps;
+  constexpr int kBatch = kGrouped ? (kWeightTerms * Fragments <= 2 ? 4 : 2)
+                                  : (Tight && !(kUndecoded && kWeightTerms == 1) ? 2 : 4) / kWeightTerms;
+  constexpr int kScaleSteps = kGrouped ? Format::kScaleSteps : kBatch, kGroups = kBatch / kScaleSteps;
   // MMA steps per load of packed weights: half a tile where registers are short.
   constexpr int kLoadSteps = Format::Tile::kBytes > 2048 || Tight ? kHalf : kSteps;
   static_assert(kSteps / kBatch % 2 == 0, "batches alternate between two sets of registers");
 
-  uint32_t a[2][kBatch][kTerms][4];
-  float4 unscaled[kGroups][kTerms][kGrouped ? Fragments : 1] = {};  // of the batch in flight
-  float2 factors[kGroups][kTerms] = {};
+  uint32_t a[2][kBatch][kWeightTerms][4];
+  float4 unscaled[kGroups][kWeightTerms][kGrouped ? Fragments : 1] = {};  // of the batch in flight
+  float2 factors[kGroups][kWeightTerms] = {};
   const auto scale_groups = [&] {
 #pragma unroll
-    for (int i = 0; i < kGrouped * kGroups * kTerms; ++i) {
-      auto& group = unscaled[i / kTerms][i % kTerms];
+    for (int i = 0; i < kGrouped * kGroups * kWeightTerms; ++i) {
+      auto& group = unscaled[i / kWeightTerms][i % kWeightTerms];
       ptx::pin(group);
 #pragma unroll
-      for (int f = 0; f < Fragments; ++f) add_scaled(sums[f], group[f], factors[i / kTerms][i % kTerms]);
+      for (int f = 0; f < Fragments; ++f)
+        add_scaled(sums[f], group[f], factors[i / kWeightTerms][i % kWeightTerms]);
     }
     ptx::pin(sums);
   };
@@ -59,7 +60,7 @@ __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sum
       for (int i = 0; i < kBatch; ++i) {
         Format::decode(packed, first + i, batch[i]);
         ptx::pin(batch[i][0]);
-        if (!kGrouped) ptx::pin(batch[i][kTerms - 1]);
+        if (!kGrouped) ptx::pin(batch[i][kWeightTerms - 1]);
       }
       if (first == kHalf) cursor.wait(1);
       if constexpr (kGrouped) {
@@ -68,13 +69,13 @@ __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sum
       }
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kBatch * kTerms; ++i) {
-        const int step = first + i / kTerms;
+      for (int i = 0; i < kBatch * kWeightTerms; ++i) {
+        const int step = first + i / kWeightTerms;
         const uint64_t b = ptx::swizzled_rows(cursor.activations(step / kHalf) + step % kHalf * 2);
-        const auto& weights = batch[i / kTerms][i % kTerms];
+        const auto& weights = batch[i / kWeightTerms][i % kWeightTerms];
         if constexpr (kGrouped) {
-          ptx::wgmma<typename Format::Type>(unscaled[i / kTerms / kGroupSteps][i % kTerms], weights, b,
-                                            step % kGroupSteps > 0);
+          ptx::wgmma<typename Format::Type>(unscaled[i / kWeightTerms / kScaleSteps][i % kWeightTerms],
+                                            weights, b, step % kScaleSteps > 0);
         } else {
           ptx::wgmma<typename Format::Type>(sums, weights, b);
         }
@@ -82,7 +83,7 @@ __device__ __forceinline__ void consume(Cursor& cursor, int chunks, float4 (&sum
       ptx::wgmma_commit();
       if constexpr (kGrouped) {
 #pragma unroll
-        for (int g = 0; g < kGroups; ++g) Format::factors(packed, first + g * kGroupSteps, factors[g]);
+        for (int g = 0; g < kGroups; ++g) Format::factors(packed, first + g * kScaleSteps, factors[g]);
       } else {
         ptx::wgmma_wait<1>();
       }

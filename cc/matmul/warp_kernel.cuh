@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 #pragma unroll
       for (int t = 0; t < Tiles; ++t) packed[t].load(ptx::shared_pointer(stage + t * kTileBytes), lane);
       uint32_t b[kFragments][4];  // two steps' worth
-      float4 unscaled[Tiles][Format::kTerms][kFragments] = {};
+      float4 unscaled[Tiles][Format::kWeightTerms][kFragments] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -115,20 +115,20 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
         }
 #pragma unroll
         for (int t = 0; t < Tiles; ++t) {
-          uint32_t a[Format::kTerms][4];
+          uint32_t a[Format::kWeightTerms][4];
           Format::decode(packed[t], step, a);
 #pragma unroll
-          for (int i = 0; i < Format::kTerms * kFragments; ++i) {
+          for (int i = 0; i < Format::kWeightTerms * kFragments; ++i) {
             const int term = i / kFragments, f = i % kFragments;
-            ptx::mma<typename Format::Type>(Format::kGroupSteps ? unscaled[t][term][f] : sums[t][f], a[term],
+            ptx::mma<typename Format::Type>(Format::kScaleSteps ? unscaled[t][term][f] : sums[t][f], a[term],
                                             b[f][step % 2 * 2], b[f][step % 2 * 2 + 1]);
           }
-          if constexpr (Format::kGroupSteps > 0) {
-            if ((step + 1) % Format::kGroupSteps) continue;
-            float2 factors[Format::kTerms];
+          if constexpr (Format::kScaleSteps > 0) {
+            if ((step + 1) % Format::kScaleSteps) continue;
+            float2 factors[Format::kWeightTerms];
             Format::factors(packed[t], step, factors);
 #pragma unroll
-            for (int i = 0; i < Format::kTerms * kFragments; ++i) {
+            for (int i = 0; i < Format::kWeightTerms * kFragments; ++i) {
               float4& group = unscaled[t][i / kFragments][i % kFragments];
               add_scaled(sums[t][i % kFragments], group, factors[i / kFragments]);
               group = {};
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     Outputs outputs = first_outputs;
     if (t) outputs = last_outputs;
     Destination<1>(p, n + t * kTileN, first_column + i % kFragments * 8 + lane % 4 * 2, p.columns)
-        .store(p, outputs, total, Format::kLift);
+        .store(p, outputs, total, Format::kRescale);
   }
 }
 

@@ -54,19 +54,19 @@ __global__ void __launch_bounds__(most_warpgroups(Width) * (128 + 32), 1)
   }
   if (p.early) ptx::wait_for_previous_kernel();
 
-  constexpr bool kTight = Width > 64 || (Width == 64 && Format::kTerms > 1);
-  constexpr bool kEager = is_eager(Format::Tile::kBytes, Format::kTerms > 1, Width);
+  constexpr bool kTight = Width > 64 || (Width == 64 && Format::kWeightTerms > 1);
+  constexpr bool kEager = is_eager(Format::Tile::kBytes, Format::kWeightTerms > 1, Width);
   float4 sums[kFragments] = {};
   typename OwnRing::Cursor cursor{ring};
-  if constexpr (Width <= (Format::kGroupSteps || Format::kTerms > 1 ? 0 : 16)) {
+  if constexpr (Width <= (Format::kScaleSteps || Format::kWeightTerms > 1 ? 0 : 16)) {
     Exchange exchange(ring, heads, n);
     consume<Format, kTight, kEager>(cursor, ring.chunks, sums);
     ptx::discard(touched);
-    exchange.finish(sums, Format::kLift);
+    exchange.finish(sums, Format::kRescale);
   } else {
     consume<Format, kTight, kEager>(cursor, ring.chunks, sums);
     ptx::discard(touched);
-    Exchange(ring, heads, n).finish(sums, Format::kLift);
+    Exchange(ring, heads, n).finish(sums, Format::kRescale);
   }
 #else
   __trap();  // the plan picks this kernel only where the sm_90a code is loaded

@@ -86,20 +86,20 @@ __device__ __forceinline__ void consume_tiles(Ring ring, const Params& p, const 
 
     ptx::discard(touched);
     if constexpr (kFused) {
-      finish_heads(p, heads, tile, ring.inbox, total, Format::kLift);
+      finish_heads(p, heads, tile, ring.inbox, total, Format::kRescale);
     } else {
       const Outputs outputs(p, n);
-      if (!Format::kGroupSteps && work.staged) {
+      if (!Format::kScaleSteps && work.staged) {
         ring.wait(0), ring.wait(1);
         if (sends) {
           ring.drain_stage();
         } else {
-          stage_outputs<typename Format::Type>(p, outputs, ring.box(team), total, Format::kLift);
+          stage_outputs<typename Format::Type>(p, outputs, ring.box(team), total, Format::kRescale);
           hand_over(team);
         }
         ring.advance();
       } else if (!sends) {
-        store_all(p, outputs, n, Columns(p, tile.column_block), total, Format::kLift);
+        store_all(p, outputs, n, Columns(p, tile.column_block), total, Format::kRescale);
       }
     }
   }
