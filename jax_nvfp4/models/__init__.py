@@ -1,5 +1,6 @@
 """Llama, Qwen2 and Qwen3, from a checkpoint to tokens. `_decoder.py` is the whole forward pass."""
 
-from jax_nvfp4.models._model import Generation, Model, load
+from jax_nvfp4.models._load import load
+from jax_nvfp4.models._model import Generation, Model
 
 __all__ = ["Generation", "Model", "load"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jax_nvfp4.models import _export, _model, _source
+from jax_nvfp4.models import _export, _load, _model, _source
 from jax_nvfp4.models._chat import Chat
 
 
@@ -22,7 +22,7 @@ def generate(options: argparse.Namespace) -> None:
     prompt = chat.plain(options.prompt) if options.raw else chat.question(options.prompt, options.system)
     if not 0 < len(prompt) < config.context:
         raise ValueError(f"the prompt has {len(prompt)} tokens; this model takes 1 to {config.context - 1}")
-    model = _model.load(path, quantize=options.quantize, kv_dtype=options.kv_dtype)
+    model = _load.load(path, quantize=options.quantize, kv_dtype=options.kv_dtype)
 
     ends, text, times = {*config.end_tokens, *chat.end_tokens()}, chat.decoder(), [time.perf_counter()]
 
