@@ -25,27 +25,26 @@ def require(package: str, purpose: str) -> ModuleType:
         raise ImportError(f"{purpose} needs the {name} package: pip install {name}, or the models extra") from error
 
 
-def text_files(name: str | os.PathLike[str]) -> Path:
+def text_files(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The path `name`; or a folder with the configuration and tokenizer of that repository on the Hub."""
-    path = Path(name).expanduser()
-    return path if path.exists() else _download(_hub_id(name)[0], _TEXT_FILES)
+    return _local(name, revision) or _download(_hub_id(name)[0], revision, _TEXT_FILES)
 
 
-def find(name: str | os.PathLike[str]) -> tuple[Path, _config.Config]:
+def find(name: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, _config.Config]:
     """A checkpoint folder or a GGUF file. A model that cannot run is refused before its weights are downloaded."""
-    path = Path(name).expanduser()
-    if not path.exists():
+    path = _local(name, revision)
+    if path is None:
         repository, file = _hub_id(name)
         if file:
-            path = _download(repository, [re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file))]) / file
+            path = _download(repository, revision, [re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file))]) / file
             if not path.is_file():
                 raise FileNotFoundError(f"{repository} has no file {file}")
         else:
-            folder = _download(repository, _TEXT_FILES)
+            folder = _download(repository, revision, _TEXT_FILES)
             if not (folder / "config.json").is_file():
                 raise FileNotFoundError(f"{repository} has no config.json; name a GGUF file as {repository}/FILE.gguf")
             _config.from_folder(folder)
-            path = _download(repository, [*_TEXT_FILES, "model*.safetensors"])
+            path = _download(repository, revision, [*_TEXT_FILES, "model*.safetensors"])
 
     if path.is_dir() and visible_files(path, "*.gguf") and not visible_files(path, "*.safetensors"):
         path = _only_gguf(path)
@@ -58,6 +57,18 @@ def find(name: str | os.PathLike[str]) -> tuple[Path, _config.Config]:
     return path, _config.from_gguf(path)
 
 
+def _local(name: str | os.PathLike[str], revision: str | None) -> Path | None:
+    """The path `name`, if there is one. It wins over a Hugging Face id."""
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ValueError(f"revision is {revision!r}; it must be the name of a branch or a tag, or a commit's hash")
+    path = Path(name).expanduser()
+    if not path.exists():
+        return None
+    if revision is not None:
+        raise ValueError(f"revision is {revision!r}, but {name} is a local path; only a Hugging Face id has revisions")
+    return path
+
+
 def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if match is None:
@@ -65,7 +76,7 @@ def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", f"{repository} is not a local path, and downloading it")
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -75,7 +86,7 @@ def _download(repository: str, patterns: list[str]) -> Path:
 
     bars = Hidden if patterns == _TEXT_FILES else None
     try:
-        return Path(hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=bars))
+        return Path(hub.snapshot_download(repository, revision=revision, revision, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the client lets through those of whichever HTTP library it uses
         reason = next((line for line in str(error).splitlines() if line.strip()), "")
         raise FileNotFoundError(
