@@ -86,7 +86,7 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
 
     bars = Hidden if patterns == _TEXT_FILES else None
     try:
-        return Path(hub.snapshot_download(repository, revision=revision, revision, allow_patterns=patterns, tqdm_class=bars))
+        return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the client lets through those of whichever HTTP library it uses
         reason = next((line for line in str(error).splitlines() if line.strip()), "")
         raise FileNotFoundError(
