@@ -48,7 +48,7 @@ def demo():
         loaded.append(models.load(*args, **kwargs))
         return loaded[0]
 
-    with mock.patch("jax_nvfp4.models._model.load", load), contextlib.redirect_stdout(printed):
+    with mock.patch("jax_nvfp4.models._load.load", load), contextlib.redirect_stdout(printed):
         assert main(arguments) == 0
     return printed.getvalue(), loaded[0]
 
