@@ -23,7 +23,7 @@ from report import Row
 from with_jax import compile_program
 from workloads import least_work
 
-from jax_nvfp4 import _extension
+from jax_nvfp4._base import extension
 
 TORCH_PEERS = ("humming", "cublas")
 PEERS = (*TORCH_PEERS, "jax", "cudnn", "matmul")
@@ -72,7 +72,7 @@ def save(results: dict[str, Any], path: Path) -> None:
 
 
 def choose(suites: list[str], peers: list[str]) -> list[Cell]:
-    native = _extension.load()
+    native = extension.load()
     gpu = native.gpu()
     every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
     return [

@@ -4,20 +4,20 @@ import importlib as _importlib
 import typing as _typing
 
 from jax_nvfp4._cache import PagedKVCache
-from jax_nvfp4._convert import from_fp8, from_gguf, from_nvfp4, to_nvfp4
+from jax_nvfp4._formats.swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._io import load_weights, save_weights
 from jax_nvfp4._ops.attention import paged_attention
-from jax_nvfp4._ops.chain import chain
-from jax_nvfp4._ops.concatenate import concatenate, interleave
-from jax_nvfp4._ops.decode import dequantize, embed
 from jax_nvfp4._ops.gemv import nvfp4_gemv
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.qkv import fused_qkv
 from jax_nvfp4._ops.softmax import log_softmax
-from jax_nvfp4._quantize import quantize, quantize_vector
-from jax_nvfp4._shard import shard
-from jax_nvfp4._swizzle import swizzle_scales, unswizzle_scales
+from jax_nvfp4._runtime.chain import chain
 from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight.convert import from_fp8, from_gguf, from_nvfp4, to_nvfp4
+from jax_nvfp4._weight.decode import dequantize, embed
+from jax_nvfp4._weight.join import concatenate, interleave
+from jax_nvfp4._weight.quantize import quantize, quantize_vector
+from jax_nvfp4._weight.shard import shard
 
 __all__ = [
     "PagedKVCache",

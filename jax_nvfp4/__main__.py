@@ -11,7 +11,7 @@ from typing import NoReturn
 import jax
 import jaxlib
 
-from jax_nvfp4 import _extension
+from jax_nvfp4._base import extension
 from jax_nvfp4.models import _commands
 
 
@@ -36,10 +36,10 @@ def _info() -> Iterator[tuple[str, str]]:
     capability = f", compute capability {device.compute_capability}" if on_cuda else ""
     yield "device", f"{device.device_kind}{capability}"
 
-    requested = _extension.default_implementation()
+    requested = extension.default_implementation()
     uses_kernels = on_cuda and requested != "xla"
     try:
-        native = _extension.load()
+        native = extension.load()
     except RuntimeError as error:
         if uses_kernels:
             raise

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
+from jax_nvfp4._base import checks, meshes
 
 _DTYPES = (jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16)
 
@@ -89,12 +88,12 @@ class PagedKVCache:
         ]
         if sharding is None:
             return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales)
-        sharding = _mesh.named_sharding(f"{caller} sharding", sharding)
+        sharding = meshes.named_sharding(f"{caller} sharding", sharding)
         names = ("pages", "page_size", "kv_heads", "head_dim")
-        for name, size, split in zip(names, shape, _mesh.entries(sharding.spec, 4), strict=False):
-            _mesh.check_split(f"{caller} {name}", size, _mesh.count(sharding.mesh, split))
-        k, v = (_mesh.place(jnp.zeros(shape, dtype, device=sharding), sharding) for _ in range(2))
-        return cls(k, v, *(_mesh.place(scale, sharding.update(spec=PartitionSpec())) for scale in scales))
+        for name, size, split in zip(names, shape, meshes.entries(sharding.spec, 4), strict=False):
+            meshes.check_split(f"{caller} {name}", size, meshes.count(sharding.mesh, split))
+        k, v = (meshes.place(jnp.zeros(shape, dtype, device=sharding), sharding) for _ in range(2))
+        return cls(k, v, *(meshes.place(scale, sharding.update(spec=PartitionSpec())) for scale in scales))
 
 
 jax.export.register_pytree_node_serialization(
@@ -106,10 +105,10 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def head_axes(caller: str, k: jax.Array, v: jax.Array) -> _mesh.Axes:
+def head_axes(caller: str, k: jax.Array, v: jax.Array) -> meshes.Axes:
     """The axes of an explicit mesh that split a cache's KV heads."""
-    heads = _mesh.axes(k)[2]
-    if not _mesh.axes(k) == _mesh.axes(v) == [(), (), heads, ()]:
+    heads = meshes.axes(k)[2]
+    if not meshes.axes(k) == meshes.axes(v) == [(), (), heads, ()]:
         raise ValueError(
             f"{caller}: cache.k is {jax.typeof(k)} and cache.v is {jax.typeof(v)}; they must be split alike, and by "
             "KV head only. To give each device pages of its own, call this inside jax.shard_map"

@@ -14,13 +14,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
+from jax_nvfp4._base import checks, meshes
+from jax_nvfp4._formats.recipes import METHODS
 from jax_nvfp4._ops.matmul import matmul
-from jax_nvfp4._quantize import quantize
-from jax_nvfp4._recipes import METHODS
-from jax_nvfp4._shard import shard
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape
+from jax_nvfp4._weight.quantize import quantize
+from jax_nvfp4._weight.shard import shard
+from jax_nvfp4._weight.weight import QuantizedWeight, matrix_shape
 
 NOT_CHOSEN = "the filter did not choose it"
 
@@ -126,12 +125,12 @@ def quantize_kernel(what: str, kernel: Any, product: Product, format: str, metho
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return _quantize_stack(what, kernel, product, format, method)
     # The weight is split over the mesh axes that the kernel was. One dense matrix at a time is gathered.
-    splits, depth = _mesh.entries(sharding.spec, kernel.ndim), kernel.ndim - len(product.shape)
+    splits, depth = meshes.entries(sharding.spec, kernel.ndim), kernel.ndim - len(product.shape)
     k, n = (tuple(name for axis in axes for name in splits[depth + axis]) for axes in product.order)
-    kernel = _mesh.place(kernel, sharding.update(spec=_mesh.spec(*[()] * depth, *splits[depth:])))
+    kernel = meshes.place(kernel, sharding.update(spec=meshes.spec(*[()] * depth, *splits[depth:])))
     w = _quantize_stack(what, kernel, product, format, method, gathered=sharding.update(spec=PartitionSpec()))
     with _naming(what):
-        return shard(w, sharding.update(spec=_mesh.spec(*splits[:depth], k, n)))
+        return shard(w, sharding.update(spec=meshes.spec(*splits[:depth], k, n)))
 
 
 def _quantize_stack(
@@ -143,7 +142,7 @@ def _quantize_stack(
         ]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
     if gathered is not None:
-        kernel = _mesh.place(kernel, gathered)
+        kernel = meshes.place(kernel, gathered)
     summed, kept = product.order
     with _naming(what):
         return quantize(kernel.transpose(*summed, *kept).reshape(product.matrix), format, method=method)

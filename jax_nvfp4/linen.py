@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _layers, _quantize, _weight
+from jax_nvfp4 import _layers
+from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight.quantize import quantize
 
 _layers.require_flax(__name__)
 
@@ -56,11 +58,11 @@ class Dense(nn.Module):
     def __call__(self, inputs: ArrayLike) -> jax.Array:
         product = _layers.Product.of_axes([-1], jnp.ndim(inputs), (*jnp.shape(inputs)[-1:], self.features))
 
-        def new_kernel() -> _weight.QuantizedWeight:
+        def new_kernel() -> QuantizedWeight:
             dense = self.kernel_init(self.make_rng("params"), product.shape, jnp.float32)
-            return _quantize.quantize(nn.meta.unbox(dense), self.format)
+            return quantize(nn.meta.unbox(dense), self.format)
 
-        w: _weight.QuantizedWeight
+        w: QuantizedWeight
         if self.has_variable("params", "kernel"):
             w = self.get_variable("params", "kernel")
         else:
@@ -112,7 +114,7 @@ def quantize_params(
     left, predicate = {}, nnx.All(filter)
     for path, boxed in list(params.items()):
         kernel, place = nn.meta.unbox(boxed), path[:-1]
-        if isinstance(kernel, _weight.QuantizedWeight):
+        if isinstance(kernel, QuantizedWeight):
             continue
         if path[-1] != "kernel" or place not in calls:
             if getattr(kernel, "ndim", 0) >= 2 and path[-1] not in ("bias", "scale"):
@@ -191,7 +193,7 @@ def _multiply_quantized(call: Callable[..., Any], args: Any, kwargs: Any, contex
     if context.method_name != "__call__" or not _is_plain(layer):
         return call(*args, **kwargs)
     w = layer.get_variable("params", "kernel")
-    if not isinstance(w, _weight.QuantizedWeight):
+    if not isinstance(w, QuantizedWeight):
         return call(*args, **kwargs)
     if layer.use_bias and not layer.has_variable("params", "bias"):
         raise ValueError(f"{_name(layer)}: 'params' has no bias for it; pass both collections from quantize_params")

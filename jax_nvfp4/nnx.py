@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks, _layers, _weight
+from jax_nvfp4 import _layers
+from jax_nvfp4._base import checks
+from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _layers.require_flax(__name__)
 
@@ -36,13 +38,13 @@ class _QuantizedKernel(nnx.Variable):
 
     def __setitem__(self, index: Any, w: Any) -> None:
         old = self[index]
-        if not isinstance(w, _weight.QuantizedWeight) or w.shape != old.shape:
-            found = repr(w) if isinstance(w, _weight.QuantizedWeight) else f"a {type(w).__name__}"
+        if not isinstance(w, QuantizedWeight) or w.shape != old.shape:
+            found = repr(w) if isinstance(w, QuantizedWeight) else f"a {type(w).__name__}"
             raise ValueError(f"the new kernel is {found}; it must be a QuantizedWeight of shape {old.shape}")
         self.set_value(w)
 
 
-def _frozen(w: _weight.QuantizedWeight) -> _QuantizedKernel:
+def _frozen(w: QuantizedWeight) -> _QuantizedKernel:
     return _QuantizedKernel(w, ref=False)  # a `jax.Ref` holds one array, not a pytree
 
 
@@ -59,17 +61,15 @@ class Linear(nnx.Module):
     _kernel_dtype: DTypeLike | None = None
     preferred_element_type: DTypeLike | None = None
 
-    def __init__(
-        self, w: _weight.QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None
-    ) -> None:
-        *stack, self.in_features, self.out_features = _weight.stack_shape("Linear", w)
+    def __init__(self, w: QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None) -> None:
+        *stack, self.in_features, self.out_features = stack_shape("Linear", w)
         if bias is not None:
-            bias = _checks.operand("Linear: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
-        _checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
+            bias = checks.operand("Linear: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
+        checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
         self.kernel = _frozen(w)
         self.bias = nnx.data(None if bias is None else nnx.Param(bias))
         self.use_bias = bias is not None
-        self.dtype = None if dtype is None else _checks.dtype("Linear: dtype", dtype, _checks.FLOATS)
+        self.dtype = None if dtype is None else checks.dtype("Linear: dtype", dtype, checks.FLOATS)
 
     def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
         """`[..., K]` to `[..., N]`. On an explicit mesh, the result is resharded to `out_sharding` if one is given."""

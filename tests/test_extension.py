@@ -9,8 +9,8 @@ import pytest
 from oracle import ones
 
 import jax_nvfp4
-from jax_nvfp4 import _extension
 from jax_nvfp4.__main__ import main
+from jax_nvfp4._base import extension
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def forget(monkeypatch):
     """The extension and the environment are read once per process."""
     monkeypatch.delenv("JAX_NVFP4_IMPLEMENTATION", raising=False)
     for name in ("load", "default_implementation"):
-        monkeypatch.setattr(_extension, name, getattr(_extension, name).__wrapped__)
+        monkeypatch.setattr(extension, name, getattr(extension, name).__wrapped__)
 
 
 def lower_for_cuda():
@@ -32,7 +32,7 @@ def lower_for_cuda():
         (None, "extension is missing"),
         (types.SimpleNamespace(INTERFACE=0), "another version's source"),
         (
-            types.SimpleNamespace(INTERFACE=_extension._INTERFACE, JAXLIB_VERSION="9.0.0"),
+            types.SimpleNamespace(INTERFACE=extension._INTERFACE, JAXLIB_VERSION="9.0.0"),
             "built for jaxlib 9.0.0",
         ),
     ],

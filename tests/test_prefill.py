@@ -10,7 +10,7 @@ import pytest
 from oracle import FORMATS, activations, bits, random_weight, relative_error
 
 import jax_nvfp4
-from jax_nvfp4 import _extension
+from jax_nvfp4._base import extension
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +50,7 @@ def test_epilogues_have_the_bits_of_decode(format, dtype, k, n, rows):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("n", [3001, 4104])  # the copy engine can store only the second's rows
 def test_both_sides_of_every_switch(format, n):
-    native, k, most = _extension.load(), oracle.round_k(format, 3100), 700
+    native, k, most = extension.load(), oracle.round_k(format, 3100), 700
     gpu = native.gpu()
 
     def way(rows):

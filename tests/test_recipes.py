@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors
 
-from jax_nvfp4 import _softfloat
-from jax_nvfp4._recipes import METHODS, nvfp4_recipe
+from jax_nvfp4._formats import softfloat
+from jax_nvfp4._formats.recipes import METHODS, nvfp4_recipe
 
 E4M3, E2M1, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.bfloat16
 DTYPES = [BF16, np.float16, np.float32]
@@ -236,8 +236,8 @@ def test_soft_arithmetic_matches_ieee():
 
     @jax.jit
     def soft(a, b, short):
-        x, y, z = _softfloat.decode(a), _softfloat.decode(b), _softfloat.decode(short, E4M3)
-        return _softfloat.divide(x, y), _softfloat.multiply(x, z), _softfloat.encode(*x, E4M3)
+        x, y, z = softfloat.decode(a), softfloat.decode(b), softfloat.decode(short, E4M3)
+        return softfloat.divide(x, y), softfloat.multiply(x, z), softfloat.encode(*x, E4M3)
 
     quotient, product, narrowed = jax.device_get(soft(a, b, short))
     x, y, z = a.view(np.float32), b.view(np.float32), short.view(E4M3).astype(np.float32)

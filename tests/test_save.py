@@ -16,7 +16,7 @@ from checkpoints import BF16, DATA, E4M3
 
 import jax_nvfp4
 from jax_nvfp4 import load_weights, save_weights
-from jax_nvfp4._convert import from_dense
+from jax_nvfp4._weight.convert import from_dense
 
 N, K = 6, 32
 CODES = (np.arange(N * K // 2) * 37 % 256).astype("u1").reshape(N, -1)

@@ -21,7 +21,7 @@ from oracle import activations, bits, random_weight, relative_error
 import jax_nvfp4
 import tensor_parallel
 from jax_nvfp4 import PagedKVCache, chain, matmul, shard
-from jax_nvfp4._mesh import PARTIAL_SHARD_MAP_GATHERS
+from jax_nvfp4._base.meshes import PARTIAL_SHARD_MAP_GATHERS
 
 COLUMNS, ROWS, HEADS = P(None, "tp"), P("tp", None), P(None, None, "tp")
 

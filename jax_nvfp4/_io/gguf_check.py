@@ -10,8 +10,8 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from jax_nvfp4._convert import GGML_TYPES
 from jax_nvfp4._io.stored import tensor_error
+from jax_nvfp4._weight.convert import GGML_TYPES
 
 PLAIN_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_nvfp4._convert import GGML_TYPES, from_dense, from_gguf
 from jax_nvfp4._io.gguf_files import Part, read_model
 from jax_nvfp4._io.stored import FLOAT_KINDS, Step, Stored, array_step, to_array
 from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight.convert import GGML_TYPES, from_dense, from_gguf
 
 _ROTATED = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 

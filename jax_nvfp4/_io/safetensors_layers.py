@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax_nvfp4._convert import from_dense, from_fp8, from_nvfp4
 from jax_nvfp4._io.stored import FLOAT_KINDS, Step, Stored, array_step, to_array
 from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight.convert import from_dense, from_fp8, from_nvfp4
 
 _SUPPORTED = "the layers that load are NVFP4, FP8 E4M3 with one scale or one per output, BF16, F16 and F32"
 

@@ -15,14 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4._convert import to_nvfp4
+from jax_nvfp4._base import checks
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._io import safetensors_header, safetensors_layers
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
-from jax_nvfp4._shard import whole
-from jax_nvfp4._weight import QuantizedWeight, stack_shape
+from jax_nvfp4._weight.convert import to_nvfp4
+from jax_nvfp4._weight.shard import whole
+from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _FLOAT_FORMATS = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _cache, _extension, _mesh
-from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _cache
+from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
-from jax_nvfp4._custom_call import Launch
-from jax_nvfp4._primitive import Operation, result_like
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._runtime.primitive import Operation, result_like
 
 _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
@@ -101,7 +101,7 @@ def _launch(spec: _Spec, q: ShapedArray, page_table: ShapedArray, k: ShapedArray
     fields |= {"page_shift": page_size.bit_length() - 1, "softmax_scale": spec.softmax_scale, "window": spec.window}
     if not isinstance(queries, int) or (queries > 1 and queries * group > _FEW_ROWS):
         return Launch(fields)
-    native = _extension.load()
+    native = extension.load()
     spans = -(-width * page_size // native.span_tokens(head_dim, k.dtype.itemsize))
     partials = jax.ShapeDtypeStruct((*q.shape[:-1], spans, native.partial_floats(head_dim)), jnp.float32)
     return Launch(fields, scratch={"partials": partials})
@@ -112,17 +112,17 @@ _ATTENTION = Operation(
 )
 
 
-def _on_mesh(mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
+def _on_mesh(mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
     _contract(spec, **{name: ShapedArray(array.shape, array.dtype) for name, array in operands.items()})
     heads = _cache.head_axes("paged_attention", operands["k"], operands["v"])
-    rows = _mesh.row_axes(operands["q"], 2, heads)
+    rows = meshes.row_axes(operands["q"], 2, heads)
     pages = [(), (), heads]
     splits = {"q": [*rows, heads], "positions": rows, "page_table": rows[:1], "k": pages, "v": pages}
-    return _mesh.per_shard(
+    return meshes.per_shard(
         mesh,
         lambda **shards: _ATTENTION(spec, implementation, **shards)[0],
-        _mesh.spec(*rows, heads),
-        **{name: (array, _mesh.spec(*splits.get(name, ()))) for name, array in operands.items()},
+        meshes.spec(*rows, heads),
+        **{name: (array, meshes.spec(*splits.get(name, ()))) for name, array in operands.items()},
     )
 
 
@@ -194,6 +194,6 @@ def paged_attention(
     operands = checks.operands(
         "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, **leaves
     )
-    if (mesh := _mesh.explicit("paged_attention", operands)) is not None:
+    if (mesh := meshes.explicit("paged_attention", operands)) is not None:
         return _on_mesh(mesh, spec, implementation, **operands)
     return _ATTENTION(spec, implementation, **operands)[0]

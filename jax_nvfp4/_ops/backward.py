@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._formats import FORMATS
-from jax_nvfp4._ops.decode import dense_rows
 from jax_nvfp4._ops.projection import Projection
-from jax_nvfp4._weight import wrap
+from jax_nvfp4._weight.decode import dense_rows
+from jax_nvfp4._weight.weight import wrap
 
 # 16 MiB as float32. The rest of the promised 64 MB is for what XLA keeps between the steps of decoding.
 _SLAB_ELEMENTS = 2**22

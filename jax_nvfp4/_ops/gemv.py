@@ -9,13 +9,12 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
-from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats.base import as_float
 from jax_nvfp4._formats.fp4 import e2m1, nibbles
-from jax_nvfp4._primitive import Operation, result_like
-from jax_nvfp4._swizzle import swizzled_shape, unswizzle
+from jax_nvfp4._formats.swizzle import swizzled_shape, unswizzle
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._runtime.primitive import Operation, result_like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,27 +75,27 @@ _GEMV = Operation(
 )
 
 
-def _on_mesh(mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
+def _on_mesh(mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
     _contract(spec, **{name: ShapedArray(array.shape, array.dtype) for name, array in operands.items()})
     a = operands["a"]
-    batch, rows, inputs = _mesh.axes(a)
-    if inputs or _mesh.axes(operands["a_scales"]) not in ([batch, rows, ()], [(), (), ()]):
+    batch, rows, inputs = meshes.axes(a)
+    if inputs or meshes.axes(operands["a_scales"]) not in ([batch, rows, ()], [(), (), ()]):
         raise ValueError(
             f"nvfp4_gemv: a is {jax.typeof(a)} and a_scales is {jax.typeof(operands['a_scales'])}; "
             "they must be split alike, and along L and M only"
         )
-    count = _mesh.count(mesh, rows)
+    count = meshes.count(mesh, rows)
     if spec.swizzled and count > 1 and a.shape[1] % (128 * count):
         raise ValueError(
             f"nvfp4_gemv: M is {a.shape[1]}, and a split over {count} devices cuts the swizzled scales' tiles; "
             f"M must be a multiple of {128 * count}"
         )
     splits = {"a": (batch, rows), "a_scales": (batch, rows), "scale": (batch,) * operands["scale"].ndim}
-    return _mesh.per_shard(
+    return meshes.per_shard(
         mesh,
         lambda **shards: _GEMV(spec, implementation, **shards)[0],
-        _mesh.spec(batch, rows),
-        **{name: (array, _mesh.spec(*splits.get(name, (batch,)))) for name, array in operands.items()},
+        meshes.spec(batch, rows),
+        **{name: (array, meshes.spec(*splits.get(name, (batch,)))) for name, array in operands.items()},
     )
 
 
@@ -136,6 +135,6 @@ def nvfp4_gemv(
     spec = _Spec(bool(swizzled), checks.dtype("nvfp4_gemv: out_dtype", out_dtype, checks.FLOATS))
     given = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "scale": factors}
     operands = {name: checks.operand(f"nvfp4_gemv: {name}", value) for name, value in given.items()}
-    if (mesh := _mesh.explicit("nvfp4_gemv", operands)) is not None:
+    if (mesh := meshes.explicit("nvfp4_gemv", operands)) is not None:
         return _on_mesh(mesh, spec, implementation, **operands)
     return _GEMV(spec, implementation, **operands)[0]

@@ -10,13 +10,12 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
-from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._ops.backward import times_transpose
 from jax_nvfp4._ops.projection import Projection, inverse_rms, plus, rms_norm, round_normalized, smoothed
-from jax_nvfp4._primitive import Operation, result_like
-from jax_nvfp4._weight import QuantizedWeight, is_shard, matrix_shape, no_derivative
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._runtime.primitive import Operation, result_like
+from jax_nvfp4._weight.weight import QuantizedWeight, is_shard, matrix_shape, no_derivative
 
 _Arrays = dict[str, jax.Array]
 
@@ -140,16 +139,16 @@ def _on_device(
 
 
 def _on_mesh(
-    mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, **fused: jax.Array
+    mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, **fused: jax.Array
 ) -> jax.Array:
     """The weight stays where it is, and everything else comes to it."""
-    k_axes, n_axes = _mesh.weight_axes(w)
-    if spec.swiglu and w.shape[1] // _mesh.count(mesh, n_axes) % 2:
+    k_axes, n_axes = meshes.weight_axes(w)
+    if spec.swiglu and w.shape[1] // meshes.count(mesh, n_axes) % 2:
         raise ValueError(
-            f"matmul: swiglu pairs the outputs, but a split of {w.shape[1]} over {_mesh.count(mesh, n_axes)} devices "
+            f"matmul: swiglu pairs the outputs, but a split of {w.shape[1]} over {meshes.count(mesh, n_axes)} devices "
             f"parts a pair; the number of devices must divide {w.shape[1] // 2}"
         )
-    partial_sums = _mesh.count(mesh, k_axes) > 1
+    partial_sums = meshes.count(mesh, k_axes) > 1
 
     def on_shards(x: jax.Array, w: QuantizedWeight, inverse: jax.Array | None = None, **fused: jax.Array) -> jax.Array:
         if not partial_sums:
@@ -162,18 +161,18 @@ def _on_mesh(
         product = _on_device(_Spec(spec.projection, np.dtype(jnp.float32), swiglu=False), implementation, x, w)
         return _finish(spec, jax.lax.psum(product, k_axes), fused.get("bias"), fused.get("residual"))
 
-    rows = _mesh.row_axes(x, 1, k_axes + n_axes)
+    rows = meshes.row_axes(x, 1, k_axes + n_axes)
     inverse = inverse_rms(x, spec.projection.eps) if partial_sums and "norm" in fused else None
-    return _mesh.per_shard(
+    return meshes.per_shard(
         mesh,
         on_shards,
-        _mesh.spec(*rows, n_axes),
-        x=(x, _mesh.spec(*rows, k_axes)),
-        w=(w, _mesh.weight_specs(w, [k_axes, n_axes])),
-        inverse=(inverse, _mesh.spec(*rows)),
-        norm=(fused.get("norm"), _mesh.spec(k_axes)),
-        bias=(fused.get("bias"), _mesh.spec(n_axes)),
-        residual=(fused.get("residual"), _mesh.spec(*rows, n_axes)),
+        meshes.spec(*rows, n_axes),
+        x=(x, meshes.spec(*rows, k_axes)),
+        w=(w, meshes.weight_specs(w, [k_axes, n_axes])),
+        inverse=(inverse, meshes.spec(*rows)),
+        norm=(fused.get("norm"), meshes.spec(k_axes)),
+        bias=(fused.get("bias"), meshes.spec(n_axes)),
+        residual=(fused.get("residual"), meshes.spec(*rows, n_axes)),
     )
 
 
@@ -223,7 +222,7 @@ def matmul(
         implementation = implementation or "xla"
     spec = _Spec(Projection(w.format, k, n, checks.positive("matmul: eps", eps)), out_dtype, bool(swiglu))
     _result_shape(spec, x, **fused)
-    if (mesh := _mesh.explicit("matmul", x, w, fused)) is not None:
+    if (mesh := meshes.explicit("matmul", x, w, fused)) is not None:
         return _on_mesh(mesh, spec, implementation, x, w, **fused)
     if is_shard(w, 0) and (fused or swiglu):
         raise ValueError(

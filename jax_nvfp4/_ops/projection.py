@@ -10,12 +10,11 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _extension
-from jax_nvfp4._custom_call import Launch
+from jax_nvfp4._base import checks, extension
 from jax_nvfp4._formats import FORMATS
-from jax_nvfp4._ops.decode import dense_rows
-from jax_nvfp4._weight import QuantizedWeight, check_one_piece, frozen, wrap
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._weight.decode import dense_rows
+from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, wrap
 
 
 def inverse_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -102,7 +101,7 @@ class Projection:
             fields |= {"eps": self.eps, "features": self.k}
             scratch["normalized"] = jax.ShapeDtypeStruct((rows, k), jnp.bfloat16)
             dtype = _normalized_dtype(dtype)
-        if _extension.load().activation_terms(self.format, dtype.name) == 2:
+        if extension.load().activation_terms(self.format, dtype.name) == 2:
             scratch["terms"] = jax.ShapeDtypeStruct((2 * rows, k), jnp.bfloat16)
         return Launch(fields, scratch=scratch, padding={"x": zeros, "norm": zeros})
 

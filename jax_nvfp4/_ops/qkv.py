@@ -11,14 +11,14 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _cache, _extension, _mesh
-from jax_nvfp4 import _checks as checks
+from jax_nvfp4 import _cache
+from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
-from jax_nvfp4._custom_call import Launch
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.projection import Projection, check_activations, plus, rms_norm, smoothed
-from jax_nvfp4._primitive import Operation, result_like
-from jax_nvfp4._weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._runtime.primitive import Operation, result_like
+from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape
 
 _KINDS = ("q", "k", "v")
 
@@ -102,7 +102,7 @@ def _launch(spec: _Spec, **operands: ShapedArray) -> Launch:
     if spec.projection:
         launch = spec.projection.launch(operands["x"], operands.get("norm"))
         # For a GPU or a format that takes a second launch.
-        rows = jax.core.min_dim(math.prod(operands["slots"].shape), _extension.load().PROJECTED_ROWS)
+        rows = jax.core.min_dim(math.prod(operands["slots"].shape), extension.load().PROJECTED_ROWS)
         projected = jax.ShapeDtypeStruct((rows, spec.projection.n), jnp.float32)
         launch = dataclasses.replace(launch, scratch={**launch.scratch, "projected": projected})
     *_, kv_heads, head_dim = operands["k"].shape
@@ -176,32 +176,32 @@ def _badly_split(found: str) -> ValueError:
 
 
 def _on_mesh(
-    mesh: _mesh.AnyMesh, spec: _Spec, implementation: str | None, weights: list[QuantizedWeight], **operands: jax.Array
+    mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, weights: list[QuantizedWeight], **operands: jax.Array
 ) -> list[jax.Array]:
     """Every copy of a page must get every row, so rows are not split."""
     heads = _cache.head_axes("fused_qkv", operands["k"], operands["v"])
-    count = _mesh.count(mesh, heads)
+    count = meshes.count(mesh, heads)
     for w in weights:
-        if _mesh.weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
+        if meshes.weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
             raise _badly_split(
-                f"{'w' if len(weights) == 1 else 'a weight'} is split as {_mesh.spec(*_mesh.weight_axes(w))}, and the "
-                f"cache as {_mesh.spec((), (), heads)}"
+                f"{'w' if len(weights) == 1 else 'a weight'} is split as {meshes.spec(*meshes.weight_axes(w))}, and the "
+                f"cache as {meshes.spec((), (), heads)}"
             )
     bias = operands.pop("bias", None)
-    biases = None if bias is None else _split(_mesh.moved(mesh, bias, _mesh.spec()), spec.widths(operands["k"]))
+    biases = None if bias is None else _split(meshes.moved(mesh, bias, meshes.spec()), spec.widths(operands["k"]))
 
     def on_shards(biases: Sequence[jax.Array] = (), **shards: Any) -> list[jax.Array]:
         own = dataclasses.replace(spec, q_heads=spec.q_heads // count)
         return _on_device(own, implementation, bias=jnp.concatenate(biases) if biases else None, **shards)
 
-    pages = _mesh.spec((), (), heads)
-    return _mesh.per_shard(
+    pages = meshes.spec((), (), heads)
+    return meshes.per_shard(
         mesh,
         on_shards,
-        [_mesh.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
-        weights=(weights, [_mesh.weight_specs(w, [(), heads]) for w in weights]),
-        biases=(biases, _mesh.spec(heads)),
-        **{name: (array, pages if name in ("k", "v") else _mesh.spec()) for name, array in operands.items()},
+        [meshes.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
+        weights=(weights, [meshes.weight_specs(w, [(), heads]) for w in weights]),
+        biases=(biases, meshes.spec(heads)),
+        **{name: (array, pages if name in ("k", "v") else meshes.spec()) for name, array in operands.items()},
     )
 
 
@@ -268,7 +268,7 @@ def fused_qkv(
     operands = checks.operands("fused_qkv", **operands, x=x, bias=bias, norm=norm, q_norm=q_norm, k_norm=k_norm)
     checks.floats("fused_qkv: bias", operands.get("bias"), (n,), "one per output")
 
-    if (mesh := _mesh.explicit("fused_qkv", operands, weights)) is not None:
+    if (mesh := meshes.explicit("fused_qkv", operands, weights)) is not None:
         q, keys, values = _on_mesh(mesh, spec, implementation, weights, **operands)
     else:
         q, keys, values = _on_device(spec, implementation, weights=weights, **operands)

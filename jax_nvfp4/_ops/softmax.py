@@ -5,10 +5,9 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
-from jax_nvfp4._custom_call import Launch
-from jax_nvfp4._primitive import Operation, result_like
+from jax_nvfp4._base import checks, meshes
+from jax_nvfp4._runtime.custom_call import Launch
+from jax_nvfp4._runtime.primitive import Operation, result_like
 
 
 def _contract(spec: None, x: ShapedArray) -> list[ShapedArray]:
@@ -41,7 +40,7 @@ def log_softmax(logits: ArrayLike, *, implementation: str | None = None) -> jax.
     def logsumexp(x: jax.Array) -> jax.Array:
         return _LOGSUMEXP(None, implementation, x=x)[0]
 
-    if (mesh := _mesh.explicit("log_softmax", x)) is None:
+    if (mesh := meshes.explicit("log_softmax", x)) is None:
         return x - logsumexp(x)
-    whole_rows = _mesh.spec(*_mesh.axes(x)[:-1])
-    return x - _mesh.per_shard(mesh, logsumexp, whole_rows, x=(x, whole_rows))
+    whole_rows = meshes.spec(*meshes.axes(x)[:-1])
+    return x - meshes.per_shard(mesh, logsumexp, whole_rows, x=(x, whole_rows))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_nvfp4 import _checks as checks
+from jax_nvfp4._base import checks
 from jax_nvfp4.models import _checkpoint, _source
 from jax_nvfp4.models._model import Model
 

@@ -11,15 +11,15 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_nvfp4 import _extension, _mesh
-from jax_nvfp4._custom_call import CustomCalls, Launch, Pending, Value
+from jax_nvfp4._base import extension, meshes
+from jax_nvfp4._runtime.custom_call import CustomCalls, Launch, Pending, Value
 
 
 def choose(caller: str, implementation: str | None) -> str | None:
     """Checks an `implementation` argument, and fills in the process's default."""
     if implementation is None:
-        return _extension.default_implementation()
-    if implementation not in _extension.IMPLEMENTATIONS:
+        return extension.default_implementation()
+    if implementation not in extension.IMPLEMENTATIONS:
         raise ValueError(f"{caller}: implementation is {implementation!r}; it must be 'cuda', 'xla' or None")
     return implementation
 
@@ -52,7 +52,7 @@ def _lowering(name: str, function: Callable[..., Sequence[jax.Array]]) -> Callab
         # `jit(in_shardings=...)` leaves no mark on the operands' types, so only now do its devices show.
         program = context.module_context.axis_context
         if isinstance(program, mlir.ShardingContext) and program.num_devices > 1:
-            raise _mesh.refuse_automatic(name, f"in a program that XLA splits over {program.num_devices} devices")
+            raise meshes.refuse_automatic(name, f"in a program that XLA splits over {program.num_devices} devices")
         return mlir.lower_fun(function)(context, *operands, **params)
 
     return rule
@@ -100,7 +100,7 @@ class Operation:
 
     def add_step(self, calls: CustomCalls, spec: Any, operands: Mapping[str, Value]) -> list[Pending]:
         avals = {name: ShapedArray(value.shape, value.dtype) for name, value in operands.items()}
-        _extension.load()
+        extension.load()
         assert self.launch
         return calls.add(self.name, self.launch(spec, **avals), operands, self.contract(spec, **avals))
 
@@ -135,14 +135,14 @@ class Operation:
         def call(replaced: dict[str, jax.Array]) -> list[jax.Array]:
             return self.primitive.bind(*_vary_alike(named | replaced), **params)
 
-        first = max(batched.values(), key=lambda array: _mesh.axes(array)[0])  # one that is split, if any is
-        if split := _mesh.axes(first)[0]:  # `vmap` hides that axis of the mesh from the operation, until now
-            results = _mesh.per_shard(
+        first = max(batched.values(), key=lambda array: meshes.axes(array)[0])  # one that is split, if any is
+        if split := meshes.axes(first)[0]:  # `vmap` hides that axis of the mesh from the operation, until now
+            results = meshes.per_shard(
                 jax.typeof(first).sharding.mesh,
                 lambda same, own: jax.vmap(lambda one: call(same | one))(own),
-                _mesh.spec(split),
-                same=({name: named[name] for name in named if name not in batched}, _mesh.spec()),
-                own=(batched, _mesh.spec(split)),
+                meshes.spec(split),
+                same=({name: named[name] for name in named if name not in batched}, meshes.spec()),
+                own=(batched, meshes.spec(split)),
             )
         elif self.bulky <= batched.keys() <= self.rows:
             repeated = (name for name in named if name in self.rows and name not in batched)

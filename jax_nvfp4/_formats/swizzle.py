@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _checks as checks
+from jax_nvfp4._base import checks
 
 
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_nvfp4._softfloat import Number, decode, divide, encode, multiply, to_fixed_point
+from jax_nvfp4._formats.softfloat import Number, decode, divide, encode, multiply, to_fixed_point
 
 METHODS = ("search", "absmax")
 

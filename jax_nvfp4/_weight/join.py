@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._formats import FORMATS
-from jax_nvfp4._weight import QuantizedWeight, matrix_shape, wrap
+from jax_nvfp4._weight.weight import QuantizedWeight, matrix_shape, wrap
 
 
 def _fields(w: QuantizedWeight) -> list[jax.Array]:

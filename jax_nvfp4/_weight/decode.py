@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4 import _mesh
+from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.base import Fields
-from jax_nvfp4._shard import whole
-from jax_nvfp4._weight import QuantizedWeight, check_one_piece, frozen, matrix_shape, stack_shape
+from jax_nvfp4._weight.shard import whole
+from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, matrix_shape, stack_shape
 
 
 def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
@@ -45,12 +44,12 @@ def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     stack_shape("dequantize", w)
     dtype = checks.dtype("dequantize: dtype", dtype, checks.FLOATS)
     w = jax.tree.map(functools.partial(frozen, "dequantize"), w)
-    mesh = _mesh.find(w)
-    if mesh is None or _mesh.automatic(mesh):
+    mesh = meshes.find(w)
+    if mesh is None or meshes.automatic(mesh):
         return _dequantize(w, dtype)
-    splits = _mesh.weight_axes(w)
-    return _mesh.per_shard(
-        mesh, lambda w: _dequantize(w, dtype), _mesh.spec(*splits), w=(w, _mesh.weight_specs(w, splits))
+    splits = meshes.weight_axes(w)
+    return meshes.per_shard(
+        mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=(w, meshes.weight_specs(w, splits))
     )
 
 
@@ -65,9 +64,9 @@ def _embed(w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(valid[:, None], rows, jnp.nan).astype(dtype).reshape(*ids.shape, k)
 
 
-def _embed_on_mesh(mesh: _mesh.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+def _embed_on_mesh(mesh: meshes.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
     """With N split, each device looks up the ids that it holds, and gives zeros for the others."""
-    k_axes, n_axes = _mesh.weight_axes(w)
+    k_axes, n_axes = meshes.weight_axes(w)
     n = w.shape[1]
 
     def on_shards(w: QuantizedWeight, ids: jax.Array) -> jax.Array:
@@ -80,9 +79,9 @@ def _embed_on_mesh(mesh: _mesh.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtyp
         rows = jnp.where(((own >= 0) & (own < w.shape[1]))[..., None], _embed(w, own, np.dtype(jnp.float32)), 0)
         return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
 
-    rows = _mesh.row_axes(ids, 0, k_axes + n_axes)
-    specs = _mesh.weight_specs(w, [k_axes, n_axes])
-    return _mesh.per_shard(mesh, on_shards, _mesh.spec(*rows, k_axes), w=(w, specs), ids=(ids, _mesh.spec(*rows)))
+    rows = meshes.row_axes(ids, 0, k_axes + n_axes)
+    specs = meshes.weight_specs(w, [k_axes, n_axes])
+    return meshes.per_shard(mesh, on_shards, meshes.spec(*rows, k_axes), w=(w, specs), ids=(ids, meshes.spec(*rows)))
 
 
 def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
@@ -98,7 +97,7 @@ def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16
         ids = np.where((ids >= 0) & (ids < w.shape[1]), ids.astype(np.int64), -1).astype(np.int32)
     dtype = checks.dtype("embed: dtype", dtype, checks.FLOATS)
     w = jax.tree.map(functools.partial(frozen, "embed"), w)
-    if (mesh := _mesh.explicit("embed", w, ids)) is not None:
+    if (mesh := meshes.explicit("embed", w, ids)) is not None:
         return _embed_on_mesh(mesh, w, jnp.asarray(ids), dtype)
     check_one_piece("embed", w)
     return _embed(w, ids, dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4 import _extension
+from jax_nvfp4._base import extension
 
 # What a kernel reads only once the kernel before it has ended. It may fetch any other operand sooner.
 _AWAITED = frozenset({"x", "residual", "q", "k", "v", "q_projected", "k_projected", "v_projected"})
@@ -113,7 +113,7 @@ class CustomCalls:
         for name, buffers, fields in self._steps:
             numbered = {key: indices.get(buffer, buffer) for key, buffer in buffers.items()}
             lines.append(" ".join([name, *(f"{key}={_text(value)}" for key, value in {**numbered, **fields}.items())]))
-        target = _extension.target(self._steps[0][0] if len(lines) == 1 else "chain")
+        target = extension.target(self._steps[0][0] if len(lines) == 1 else "chain")
         call = jax.ffi.ffi_call(target, list(self._results.values()), input_output_aliases=self._updates)
         for result, array in zip(self._results, call(*self._operands, program="\n".join(lines)), strict=True):
             result.array = array

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from jax_nvfp4 import _mesh, _primitive
-from jax_nvfp4._custom_call import CustomCalls, Pending, Value
+from jax_nvfp4._base import meshes
+from jax_nvfp4._runtime import primitive
+from jax_nvfp4._runtime.custom_call import CustomCalls, Pending, Value
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -42,7 +43,7 @@ def _on_cuda(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
     values: dict[Any, Value] = dict(zip(body.jaxpr.invars, operands, strict=True))
     for equation in body.jaxpr.eqns:
         inputs, params = _read(values, equation.invars), equation.params
-        if operation := _primitive.OPERATIONS.get(equation.primitive):
+        if operation := primitive.OPERATIONS.get(equation.primitive):
             outputs = operation.add_step(calls, params["spec"], dict(zip(params["names"], inputs, strict=True)))
         else:
             assert isinstance(inputs[0], Pending)
@@ -67,27 +68,27 @@ def _batch(
     return chain(jax.vmap(jaxpr_as_fun(body), tuple(axes), out_axes))(*operands), out_axes
 
 
-_chain_p = _primitive.declare(
+_chain_p = primitive.declare(
     "chain",
     abstract=lambda *_, body: body.out_avals,
     on_cuda=_on_cuda,
     elsewhere=_plainly,
     batch=_batch,
-    jvp=lambda operands, tangents, body: _primitive.jvp_of(
+    jvp=lambda operands, tangents, body: primitive.jvp_of(
         jaxpr_as_fun(body), functools.partial(_reached, body), operands, tangents
     ),
-    transpose=lambda cotangents, *operands, body: _primitive.transpose_of(jaxpr_as_fun(body), cotangents, operands),
+    transpose=lambda cotangents, *operands, body: primitive.transpose_of(jaxpr_as_fun(body), cotangents, operands),
 )
 
 
 def _is_step(equation: JaxprEqn) -> bool:
-    operation = _primitive.OPERATIONS.get(equation.primitive)
+    operation = primitive.OPERATIONS.get(equation.primitive)
     return bool(operation and operation.launch and equation.params["implementation"] != "xla")
 
 
-def _splits(aval: Any) -> list[tuple[int, _mesh.Axes]]:
+def _splits(aval: Any) -> list[tuple[int, meshes.Axes]]:
     """Where in the flattened array the splits fall."""
-    return [(math.prod(aval.shape[:i]), split) for i, split in enumerate(_mesh.axes(aval)) if split]
+    return [(math.prod(aval.shape[:i]), split) for i, split in enumerate(meshes.axes(aval)) if split]
 
 
 def _is_view(equation: Any) -> bool:
@@ -102,7 +103,7 @@ def _is_view(equation: Any) -> bool:
 
 
 def _shard_shape(aval: Any) -> tuple[int, ...]:
-    counts = [_mesh.count(aval.sharding.mesh, split) for split in _mesh.axes(aval)]
+    counts = [meshes.count(aval.sharding.mesh, split) for split in meshes.axes(aval)]
     return tuple(size // count for size, count in zip(aval.shape, counts, strict=True))
 
 
@@ -117,14 +118,14 @@ def _shard_body(equation: JaxprEqn) -> Jaxpr:
 
 
 def _is_shard_of(inside: Any, outside: Any) -> bool:
-    varying = outside.manual_axis_type.varying.union(*_mesh.axes(outside))
+    varying = outside.manual_axis_type.varying.union(*meshes.axes(outside))
     return (inside.shape, inside.manual_axis_type.varying) == (_shard_shape(outside), varying)
 
 
 def _is_step_per_shard(equation: JaxprEqn) -> bool:
     """Whether it is what an operation becomes on an explicit mesh: a `shard_map` that takes its specs from types."""
     params = equation.params
-    if equation.primitive.name != "shard_map" or not params["check_vma"] or _mesh.automatic(params["mesh"]):
+    if equation.primitive.name != "shard_map" or not params["check_vma"] or meshes.automatic(params["mesh"]):
         return False
     inner = _shard_body(equation)
     pairs = zip([*inner.invars, *inner.outvars], [*equation.invars, *equation.outvars], strict=True)
@@ -152,7 +153,7 @@ def _bind_steps_per_shard(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.A
 
     in_specs, out_specs = ([aval.sharding.spec for aval in avals] for avals in (body.in_avals, body.out_avals))
     mesh = body.jaxpr.eqns[0].params["mesh"]
-    return _mesh.per_shard(mesh, chain(on_shards), out_specs, shards=(list(operands), in_specs))
+    return meshes.per_shard(mesh, chain(on_shards), out_specs, shards=(list(operands), in_specs))
 
 
 def _runs(equations: Sequence[JaxprEqn]) -> list[tuple[Callable[..., list[jax.Array]], list[JaxprEqn]]]:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_nvfp4 import _mesh
+from jax_nvfp4._base import meshes
 from jax_nvfp4._formats import FORMATS, fp4, ggml
 from jax_nvfp4._formats.base import Fields, bytes_to_units, units_to_bytes
-from jax_nvfp4._weight import QuantizedWeight, stack_shape, wrap
+from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape, wrap
 
 # The inputs that share a scale, and so a device.
 _BLOCK = {kind.format.name: kind.inputs for kind in ggml.TYPES.values()} | {"nvfp4": 16}
@@ -68,8 +68,8 @@ def _is_elsewhere(leaf: jax.Array) -> bool:
 
 def _gathered(w: QuantizedWeight) -> QuantizedWeight:
     w = jax.tree.map(lambda leaf: jax.device_get(leaf) if _is_elsewhere(leaf) else leaf, w)
-    mesh = _mesh.find(w)
-    return w if mesh is None else jax.tree.map(lambda leaf: _mesh.moved(mesh, leaf, PartitionSpec()), w)
+    mesh = meshes.find(w)
+    return w if mesh is None else jax.tree.map(lambda leaf: meshes.moved(mesh, leaf, PartitionSpec()), w)
 
 
 def _cut(w: QuantizedWeight, outputs: range, counts: tuple[int, int]) -> QuantizedWeight:
@@ -125,20 +125,20 @@ def shard(
         itself, and the result is a tuple, which `fused_qkv` takes.
     """
     *stack, k, n = stack_shape("shard", w)
-    sharding = _mesh.named_sharding("shard: sharding", sharding)
+    sharding = meshes.named_sharding("shard: sharding", sharding)
     mesh, given = sharding.mesh, len(sharding.spec)
     if given > len(w.shape) or (stack and 0 < given < len(w.shape)):
         raise ValueError(f"shard: the spec is {sharding.spec}; it must have an entry for each axis of {w.shape}")
-    splits = _mesh.entries(sharding.spec, len(w.shape))
-    *stack_counts, k_count, n_count = (_mesh.count(mesh, split) for split in splits)
+    splits = meshes.entries(sharding.spec, len(w.shape))
+    *stack_counts, k_count, n_count = (meshes.count(mesh, split) for split in splits)
     for size, count in zip(stack, stack_counts, strict=True):
-        _mesh.check_split("shard: a stacked axis", size, count)
-    _mesh.check_split("shard: K", k, k_count, _BLOCK.get(w.format, 1))
+        meshes.check_split("shard: a stacked axis", size, count)
+    meshes.check_split("shard: K", k, k_count, _BLOCK.get(w.format, 1))
 
     placed = []
     for outputs in [range(n)] if sections is None else _ranges(sections, n):
-        _mesh.check_split("shard: N" if sections is None else "shard: a section's width", len(outputs), n_count)
+        meshes.check_split("shard: N" if sections is None else "shard: a section's width", len(outputs), n_count)
         cut = _cut(w, outputs, (k_count, n_count))
-        specs = _mesh.weight_specs(cut, splits)
-        placed.append(jax.tree.map(lambda leaf, spec: _mesh.place(leaf, NamedSharding(mesh, spec)), cut, specs))
+        specs = meshes.weight_specs(cut, splits)
+        placed.append(jax.tree.map(lambda leaf, spec: meshes.place(leaf, NamedSharding(mesh, spec)), cut, specs))
     return placed[0] if sections is None else tuple(placed)

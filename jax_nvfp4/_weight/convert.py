@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _checks as checks
+from jax_nvfp4._base import checks
 from jax_nvfp4._formats import floats, fp4, ggml
 from jax_nvfp4._formats.base import Format
-from jax_nvfp4._shard import whole
-from jax_nvfp4._swizzle import swizzled_shape, unswizzle
-from jax_nvfp4._weight import QuantizedWeight, frozen, matrix_shape, wrap
+from jax_nvfp4._formats.swizzle import swizzled_shape, unswizzle
+from jax_nvfp4._weight.shard import whole
+from jax_nvfp4._weight.weight import QuantizedWeight, frozen, matrix_shape, wrap
 
 GGML_TYPES = tuple(ggml.TYPES)
 

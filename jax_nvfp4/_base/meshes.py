@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._base import checks
+from jax_nvfp4._weight.weight import QuantizedWeight
 
 AnyMesh = Mesh | AbstractMesh
 Axes = tuple[str, ...]

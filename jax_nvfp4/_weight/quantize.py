@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _checks as checks
-from jax_nvfp4._convert import from_dense, pack_nvfp4
-from jax_nvfp4._recipes import METHODS, nvfp4_recipe
-from jax_nvfp4._weight import QuantizedWeight, frozen, wrap
+from jax_nvfp4._base import checks
+from jax_nvfp4._formats.recipes import METHODS, nvfp4_recipe
+from jax_nvfp4._weight.convert import from_dense, pack_nvfp4
+from jax_nvfp4._weight.weight import QuantizedWeight, frozen, wrap
 
 _SIXTEEN_BIT = {"bf16": jnp.bfloat16, "f16": jnp.float16}
 

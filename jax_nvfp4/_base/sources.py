@@ -1,0 +1,24 @@
+"""A digest of the C++ sources, by which an extension is matched with the Python that calls it.
+
+CMake runs this file as a script, and builds what it prints into the extension. So it imports only the standard library.
+"""
+
+import hashlib
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parents[2] / "cc"
+"""Where the sources are in a checkout. An installed wheel has none."""
+_SUFFIXES = (".h", ".cc", ".cu", ".cuh")  # which leaves out what editors and file browsers drop beside them
+
+
+def digest(folder: Path = FOLDER) -> str:
+    """The SHA-256 of the sources' relative paths and bytes."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*") if path.suffix in _SUFFIXES}
+    total = hashlib.sha256()
+    for name, path in sorted(files.items()):
+        total.update(name.encode() + b"\0" + hashlib.sha256(path.read_bytes()).digest())
+    return total.hexdigest()
+
+
+if __name__ == "__main__":
+    print(digest())
