@@ -19,7 +19,7 @@ VARIABLE = "JAX_NVFP4_ARCHITECTURES"
 # a by-product of compiling 80, and serves any other major version.
 PORTABLE = ["80", "90a", "100", "120", "80-ptx"]
 OLDEST = 80
-OLDEST_CUDA = 12
+OLDEST_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 
 
 class ToolchainError(SystemExit):
@@ -71,7 +71,7 @@ def wheel_nvcc(names: list[str]) -> Path:
         wheel = importlib.metadata.distribution("nvidia-cuda-nvcc")
     except importlib.metadata.PackageNotFoundError:
         raise ToolchainError(
-            f"Found no nvcc (CUDA {OLDEST_CUDA} or later) that compiles for {','.join(names)}. Set CUDACXX "
+            f"Found no nvcc (CUDA {_dotted(OLDEST_CUDA)} or later) that compiles for {','.join(names)}. Set CUDACXX "
             "to one, or install with pip's build isolation, which fetches NVIDIA's compiler."
         ) from None
     nvcc = Path(str(wheel.locate_file("nvidia/cu13/bin/nvcc")))
@@ -115,18 +115,40 @@ def _present() -> list[str]:
 
 def _objection(nvcc: str, names: list[str]) -> str | None:
     """Why `nvcc` cannot compile for `names`, or None if it can."""
-    if _cuda(nvcc) < OLDEST_CUDA:
-        return f"is not an nvcc of CUDA {OLDEST_CUDA} or later"
+    release = _release(nvcc)
+    if release is None:
+        return "is not an nvcc that runs"
+    if release < OLDEST_CUDA:
+        return f"is of CUDA {_dotted(release)}, and the kernels need {_dotted(OLDEST_CUDA)} or later"
     known = _output(nvcc, "--list-gpu-code").split()
     if missing := [name for name in names if f"sm_{_capability(name)}" not in known]:
         return f"cannot compile for {','.join(missing)}; it knows {', '.join(known)}"
     return None
 
 
-def _cuda(nvcc: str) -> int:
-    """The major version of `nvcc`, or 0 if it is something else."""
-    release = re.search(r"release (\d+)\.", _output(nvcc, "--version"))
-    return int(release[1]) if release else 0
+def _release(nvcc: str) -> tuple[int, int] | None:
+    """The major and minor version of `nvcc`, or None if it is something else."""
+    release = re.search(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
+    return (int(release[1]), int(release[2])) if release else None
+
+
+def _dotted(release: tuple[int, int]) -> str:
+    return ".".join(map(str, release))
+
+
+def _check_driver(nvcc: Path) -> None:
+    """A driver runs what any toolkit of its own major version compiles, but nothing of a later one."""
+    driver, release = driver_cuda(), _release(str(nvcc))
+    if driver is None or release is None or driver >= release[0]:
+        return
+    remedy = "Update the driver"
+    if driver >= OLDEST_CUDA[0]:
+        oldest = _dotted(max(OLDEST_CUDA, (driver, 0)))
+        remedy += f", or set CUDACXX to the nvcc of a CUDA {driver} toolkit, {oldest} or later"
+    raise ToolchainError(
+        f"This machine's driver runs CUDA {driver}, but the nvcc at hand, {nvcc}, is of CUDA {_dotted(release)}. "
+        f"{remedy}."
+    )
 
 
 def _output(*command: str) -> str:
@@ -143,12 +165,8 @@ def main(request: str = "") -> None:
         print("none")
         return
     nvcc = system_nvcc(names) or wheel_nvcc(names)
-    # A build that names its architectures may be meant for another machine.
-    if not request and (driver := driver_cuda()) and driver < (needed := _cuda(str(nvcc))):
-        raise ToolchainError(
-            f"This machine's driver runs CUDA {driver}, but the nvcc at hand is of CUDA {needed}. "
-            f"Update the driver, or set CUDACXX to the nvcc of a CUDA {driver} toolkit."
-        )
+    if not request:  # a build that names its architectures may be meant for another machine
+        _check_driver(nvcc)
     print(",".join(names), nvcc, *map(gencode, names), sep=";")
 
 
