@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conftest import SMOLLM2
 from safetensors.numpy import load_file
 
 import jax_nvfp4
@@ -21,7 +21,6 @@ from jax_nvfp4 import models
 from jax_nvfp4.__main__ import main
 
 TESTS = Path(__file__).parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = [
     "model.layers.0.self_attn.q_proj.weight",
     "model.layers.0.self_attn.k_proj.weight",
@@ -32,14 +31,14 @@ LAYERS = [
 
 
 @pytest.fixture(scope="module")
-def weights():
-    folder, name = os.environ.get("JAX_NVFP4_SMOLLM2"), "model.safetensors"
-    tensors = jax_nvfp4.load_weights(Path(folder, name) if folder else huggingface_hub.hf_hub_download(MODEL, name))
+def weights(request):
+    folder = os.environ.get("JAX_NVFP4_SMOLLM2") or request.getfixturevalue("smollm2")
+    tensors = jax_nvfp4.load_weights(Path(folder, "model.safetensors"))
     return {name: jax_nvfp4.quantize(jax_nvfp4.dequantize(tensors[name])) for name in LAYERS}
 
 
 @pytest.fixture(scope="module")
-def demo():
+def demo(smollm2):
     """What the demo prints, and the quantized model that it loaded."""
     arguments = runpy.run_path(str(TESTS.parent / "scripts" / "launch.py"))["demo"]("--max-new-tokens", "8")
     loaded, printed = [], io.StringIO()
@@ -59,8 +58,8 @@ def test_the_demo_says_paris(demo):
 
 
 @pytest.mark.slow
-def test_an_answer_that_ends_by_itself_exits_cleanly():
-    command = [sys.executable, "-m", "jax_nvfp4", "generate", MODEL, "What is the capital of France?"]
+def test_an_answer_that_ends_by_itself_exits_cleanly(smollm2):
+    command = [sys.executable, "-m", "jax_nvfp4", "generate", SMOLLM2, "What is the capital of France?"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n"), done.stderr
 
@@ -69,7 +68,7 @@ def test_an_answer_that_ends_by_itself_exits_cleanly():
 def test_perplexity_and_the_cost_of_quantizing(demo):
     want = load_file(TESTS / "data" / "smollm2.expected.safetensors")
     tokens = want["tokens"]
-    exact, rounded = (jax.nn.log_softmax(model.logits(tokens[None])[0]) for model in (models.load(MODEL), demo[1]))
+    exact, rounded = (jax.nn.log_softmax(model.logits(tokens[None])[0]) for model in (models.load(SMOLLM2), demo[1]))
     chosen, after = (np.asarray(scores[np.arange(len(tokens) - 1), tokens[1:]]) for scores in (exact, rounded))
     perplexity, divergence = np.exp(-chosen.mean()), (jnp.exp(exact) * (exact - rounded)).sum(axis=-1).mean()
     print(f"perplexity {perplexity:.3f}; quantized, {np.exp(-after.mean()):.2f} and a mean KL of {divergence:.4f}")
