@@ -17,6 +17,7 @@ DTYPES = {
     "U8": np.uint8,
     "I8": np.int8,
     "I32": np.int32,
+    "U32": np.uint32,
     "I64": np.int64,
     "F8_E4M3": E4M3,
     "F8_E5M2": ml_dtypes.float8_e5m2,
