@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
@@ -25,9 +27,14 @@ from workloads import least_work
 
 from jax_nvfp4._base import extension
 
-TORCH_PEERS = ("humming", "cublas")
-PEERS = (*TORCH_PEERS, "jax", "cudnn", "matmul")
+TORCH_PEERS = ("humming", "cublas", "cudnn")
+PEERS = (*TORCH_PEERS, "jax", "matmul")
 Compiled = dict[tuple[Cell, str], Future[Callable[[], Program]]]
+
+
+def _with_torch() -> ModuleType:
+    """Imported on first use: torch takes seconds, and --report and some trials work without it."""
+    return importlib.import_module("with_torch")
 
 
 def compile_all(chosen: list[Cell]) -> Compiled:
@@ -43,14 +50,12 @@ def compile_all(chosen: list[Cell]) -> Compiled:
 
 def measure(cell: Cell, compiled: Compiled, limits: dict[str, float]) -> Row:
     """Names each contender before it starts, so that a long wait shows whose it is."""
-    import with_torch
-
     size, operations = least_work(cell)
     times = {"floor": max(size / limits["bytes"], operations / limits["flops"])}
     _say(f"{cell}:")
     for name in ("ours", *cell.peers):
         _say(f" {name}")
-        program = getattr(with_torch, name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
+        program = getattr(_with_torch(), name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
         times[name] = program.microseconds()
         del program
         _say(f" {times[name]:.2f}")
@@ -71,10 +76,20 @@ def save(results: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
+def saved(path: Path) -> dict[str, Any] | None:
+    """The results at `path`, if they are of this card."""
+    results = json.loads(path.read_text()) if path.exists() else {}
+    return results if results.get("card") == jax.devices()[0].device_kind else None
+
+
 def choose(suites: list[str], peers: list[str]) -> list[Cell]:
     native = extension.load()
     gpu = native.gpu()
-    every = dict.fromkeys(cells(lambda *shape: native.plan("nvfp4", "bfloat16", *shape, **gpu)["kernel"]))
+
+    def kernel_for(rows: int, n: int, k: int) -> str:
+        return native.plan("nvfp4", "bfloat16", rows, n, k, **gpu)["kernel"] if "switches" in suites else ""
+
+    every = dict.fromkeys(cells(kernel_for))
     return [
         dataclasses.replace(cell, peers=tuple(peer for peer in cell.peers if peer in peers))
         for cell in every
@@ -99,12 +114,8 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
 
     Until a suite is complete, its new cells are saved as "unfinished", where `resume` finds them.
     """
-    import with_torch  # slow, and only here so that --report works without torch
-
-    card, limits = jax.devices()[0].device_kind, with_torch.limits()
-    results = json.loads(path.read_text()) if path.exists() else {}
-    if results.get("card") != card:
-        results = {"card": card, "cells": []}
+    card, limits = jax.devices()[0].device_kind, _with_torch().limits()
+    results = saved(path) or {"card": card, "cells": []}
     results |= {
         "jax": jax.__version__,
         "read_tb_s": round(limits["bytes"] / 1e6, 2),
@@ -132,21 +143,54 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
         _say(f"{suite}: {time.perf_counter() - start:.0f} s\n")
 
 
-def main() -> None:
+def trial(path: Path, chosen: list[Cell]) -> list[Row]:
+    """Times part of a suite, and saves nothing. The floors are from the card's saved limits, where it has some."""
+    if results := saved(path):
+        limits = {"bytes": results["read_tb_s"] * 1e6, "flops": results["bf16_tflop_s"] * 1e6}
+    else:
+        limits = _with_torch().limits()
+    compiled = compile_all(chosen)
+    return [measure(cell, compiled, limits) for cell in chosen]
+
+
+def narrow(chosen: list[Cell], formats: list[str] | None, rows: list[int] | None) -> list[Cell]:
+    """The cells with those formats and row counts. None means any, and one that no cell has is an error."""
+    for field, wanted in (("format", formats), ("rows", rows)):
+        if wanted:
+            present = sorted({getattr(cell, field) for cell in chosen})
+            if absent := [value for value in wanted if value not in present]:
+                raise ValueError(f"no chosen cell has {field} {absent[0]}; they have {', '.join(map(str, present))}")
+            chosen = [cell for cell in chosen if getattr(cell, field) in wanted]
+    return chosen
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model"), default=(*SUITES, "model"))
+    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model"), help="by default, all")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--formats", nargs="+", help="a trial: time only these formats, and save nothing")
+    parser.add_argument("--rows", nargs="+", type=int, help="a trial: time only these row counts, and save nothing")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--resume", action="store_true", help="keep the cells of a suite that was interrupted")
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
+    path, is_trial = options.out / "results.json", options.formats or options.rows
+    if is_trial and (options.report or options.resume or "model" in (options.suites or ())):
+        parser.error("--formats and --rows time cells and save nothing, so they take no --report, --resume or model")
+    if not options.report and jax.default_backend() != "gpu":
+        parser.error("JAX finds no GPU")
 
-    path = options.out / "results.json"
+    suites = options.suites or [*SUITES, "model"]
+    if is_trial:
+        try:
+            chosen = narrow(choose(suites, options.peers), options.formats, options.rows)
+        except ValueError as error:
+            parser.error(str(error))
+        print(report.listing(trial(path, chosen)))
+        return
     if not options.report:
-        if jax.default_backend() != "gpu":
-            parser.error("JAX finds no GPU")
         options.out.mkdir(parents=True, exist_ok=True)
-        update(path, options.suites, options.peers, options.resume)
+        update(path, suites, options.peers, options.resume)
     results = json.loads(path.read_text())
     text = report.tables(results)
     print(text)

@@ -1,4 +1,4 @@
-"""The contenders that run in a CUDA graph through torch, Humming and cuBLAS, and the card's own limits."""
+"""The contenders that run in a CUDA graph through torch (Humming, cuBLAS and cuDNN), and the card's own limits."""
 
 import copy
 import functools
@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 import triton
 import triton.language as tl
-from cells import Cell
+from cells import HEAD_DIM, KV_HEADS, Q_HEADS, Cell
 from method import Program, copies, walks
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 torch.set_grad_enabled(False)
 
@@ -48,6 +49,28 @@ def _humming_layers(n: int, k: int) -> list[torch.nn.Module]:
 
 def humming(cell: Cell) -> Program:
     return _walk(cell, _humming_layers(cell.n, cell.k))
+
+
+def cudnn(cell: Cell) -> Program:
+    """Attention over dense K and V. Decode can be put to cuDNN in two ways, and gets the faster."""
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, HEAD_DIM, dtype=getattr(torch, cell.dtype), device="cuda")
+
+    count = copies(2 * 2 * cell.n * KV_HEADS * cell.k * HEAD_DIM)  # K and V, in 16 bits
+    caches = [(normal(cell.n, KV_HEADS, cell.k), normal(cell.n, KV_HEADS, cell.k)) for _ in range(count)]
+
+    def program(heads: int, rows: int, **options: bool) -> Program:
+        attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, **options)
+        queries = [normal(cell.n, heads, rows) for _ in range(walks(cell))]
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return _capture([functools.partial(attend, q, k, v) for q in queries for k, v in caches])
+
+    grouped = program(Q_HEADS, cell.rows, is_causal=cell.rows > 1, enable_gqa=True)
+    if cell.rows > 1:
+        return grouped
+    heads_as_rows = program(KV_HEADS, Q_HEADS // KV_HEADS)  # the queries of one KV head see the same keys
+    return min(grouped, heads_as_rows, key=Program.microseconds)
 
 
 @triton.jit

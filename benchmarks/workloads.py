@@ -161,10 +161,6 @@ def _qkv(cell: Cell, contender: str) -> Workload:
 
 def _attention(cell: Cell, contender: str) -> Workload:
     q = _normal((cell.n, cell.rows, Q_HEADS, HEAD_DIM), cell.dtype)
-    if contender == "cudnn":
-        dense = _normal((cell.n, cell.k, KV_HEADS, HEAD_DIM), cell.dtype)
-        attend = functools.partial(jax.nn.dot_product_attention, is_causal=cell.rows > 1, implementation="cudnn")
-        return Workload(lambda q, kv, _: (attend(q, *kv), None), q, (dense, dense))
     pages = cell.n * cell.k // PAGE_SIZE
     values, scale = _normal((pages, PAGE_SIZE, KV_HEADS, HEAD_DIM), jnp.float8_e4m3fn, 50), jnp.float32(0.02)
     table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(cell.n, -1))

@@ -34,7 +34,7 @@ def card(monkeypatch):
         card.compiled.append(cell)
         return program
 
-    torch = SimpleNamespace(humming=program, cublas=program, limits=lambda: {"bytes": 4e6, "flops": 1e12})
+    torch = SimpleNamespace(**dict.fromkeys(run.TORCH_PEERS, program), limits=lambda: {"bytes": 4e6, "flops": 1e12})
     monkeypatch.setitem(sys.modules, "with_torch", torch)
     monkeypatch.setattr(run, "compile_program", compile_program)
     monkeypatch.setattr(run, "choose", lambda suites, _: [cell for cell in CELLS if cell.suite in suites])
@@ -85,3 +85,37 @@ def test_an_interrupted_suite_loses_nothing(card, tmp_path, resume):
     assert new["cells"][:-count] == old[:-count] and not new["unfinished"]
     assert [row["ours"] for row in new["cells"][-count:][:3]] == ([1001, 1004, 1007] if resume else [1008, 1011, 1014])
     assert len(card.compiled) == count - 3 * resume
+
+
+@pytest.fixture
+def command(card, tmp_path, monkeypatch):
+    """The command line, on a folder that has this card's results of one suite."""
+    run.update(tmp_path / "results.json", ["odd"], run.PEERS, resume=False)
+    card.timed, card.compiled = 0, []
+    monkeypatch.setattr(run.jax, "default_backend", lambda: "gpu")
+    return lambda line: run.main([*line.split(), "--out", str(tmp_path)])
+
+
+def test_a_trial_times_what_it_names_saves_nothing_and_needs_no_torch(card, command, tmp_path, monkeypatch, capsys):
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    monkeypatch.setitem(sys.modules, "with_torch", None)
+    command("--suites odd gguf --formats Q5_0 --rows 4 16")
+    assert [(cell.format, cell.rows) for cell in card.compiled] == [("Q5_0", 4), ("Q5_0", 16)]
+    floor = 2816 * 2112 * 22 / 32 / 4e6
+    assert capsys.readouterr().out.endswith(f"| gguf | Q5_0 | 2816 | 2112 | 16 | bfloat16 | {floor:.2f} | 1002.00 |\n")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--suites odd --formats nvfp4 Q4_K", "no chosen cell has format Q4_K; they have nvfp4"),
+        ("--suites odd --rows 3", "no chosen cell has rows 3; they have 1, 8"),
+        ("--suites model --rows 1", "take no --report, --resume or model"),
+        ("--rows 1 --resume", "take no --report, --resume or model"),
+    ],
+)
+def test_a_trial_that_cannot_be_run(card, command, capsys, line, message):
+    with pytest.raises(SystemExit):
+        command(line)
+    assert message in capsys.readouterr().err and not card.compiled
