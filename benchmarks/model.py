@@ -23,7 +23,8 @@ import numpy as np
 
 from jax_nvfp4 import models
 from jax_nvfp4._io.safetensors_header import lay_out
-from jax_nvfp4.models import _batch, _decoder
+from jax_nvfp4.models import _decoder
+from jax_nvfp4.models._engine import batch as _batch
 
 PARTS = ("decode", "prefill", "memory", "kernels", "bf16")
 BATCHES = (1, 8, 64)

@@ -13,7 +13,9 @@ from oracle import bits, relative_error
 from safetensors.numpy import load_file
 
 from jax_nvfp4 import models
-from jax_nvfp4.models import _batch, _decoder, _sampling
+from jax_nvfp4.models import _decoder
+from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._engine import sampling
 
 DATA = Path(__file__).parent / "data"
 FOLDERS = ["qwen3_modelopt", "qwen3_ct", "qwen3_modelopt_mixed", "qwen3_ct_mixed", "qwen3_modelopt_awq"]
@@ -157,7 +159,7 @@ def test_sampling_follows_the_seed_and_reports_the_models_own_logprobs():
 )
 def test_draws_have_the_right_frequencies(temperature, top_p, weights):
     logits = jnp.tile(jnp.log(jnp.array([1.0, 5, 1, 3])), (20_000, 1))
-    drawn = jax.jit(_sampling.choose)(logits, jnp.zeros(20_000, "i4"), jax.random.key(0), temperature, top_p)
+    drawn = jax.jit(sampling.choose)(logits, jnp.zeros(20_000, "i4"), jax.random.key(0), temperature, top_p)
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, np.divide(weights, sum(weights)), rtol=0.15)
 
 

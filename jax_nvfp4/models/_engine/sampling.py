@@ -23,5 +23,6 @@ def choose(
 def _least_of_nucleus(scores: jax.Array, top_p: jax.Array) -> jax.Array:
     """The lowest score among the fewest tokens whose probabilities reach `top_p`."""
     ranked = jnp.sort(scores, axis=-1)[:, ::-1]
-    short = (jnp.cumsum(jax.nn.softmax(ranked), axis=-1) < top_p).sum(axis=-1, keepdims=True)
-    return jnp.take_along_axis(ranked, short, axis=-1, mode="clip")
+    running_total = jnp.cumsum(jax.nn.softmax(ranked), axis=-1)
+    last_rank = (running_total < top_p).sum(axis=-1, keepdims=True)
+    return jnp.take_along_axis(ranked, last_rank, axis=-1, mode="clip")
