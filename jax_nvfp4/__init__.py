@@ -19,6 +19,8 @@ from jax_nvfp4._weight.join import concatenate, interleave
 from jax_nvfp4._weight.quantize import quantize, quantize_vector
 from jax_nvfp4._weight.shard import shard
 
+__version__ = "0.2.0.dev0"  # the build reads it from here
+
 __all__ = [
     "PagedKVCache",
     "QuantizedWeight",

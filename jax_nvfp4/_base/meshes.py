@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jax_nvfp4._base import checks
-from jax_nvfp4._weight.weight import QuantizedWeight
 
 AnyMesh = Mesh | AbstractMesh
 Axes = tuple[str, ...]
@@ -77,22 +76,6 @@ def spec(*splits: Axes) -> PartitionSpec:
 
 def count(mesh: AnyMesh, split: Axes) -> int:
     return math.prod(mesh.shape[name] for name in split)
-
-
-def weight_axes(w: QuantizedWeight) -> list[Axes]:
-    """How each axis of `w.shape` is split."""
-    *stack, n, k, words = axes(w._packed)
-    if words:
-        raise ValueError(f"w's leaves are split over {words} inside a block; place it with jax_nvfp4.shard")
-    return [*stack, k, n]
-
-
-def weight_specs(w: QuantizedWeight, splits: list[Axes]) -> QuantizedWeight:
-    """The leaves' specs, for a weight whose `shape` is split so."""
-    *stack, k, n = splits
-    per_output = [n] * (w._scale.ndim - len(stack))
-    specs = [spec(*stack, n, k, ()), spec(*stack, *per_output), spec(*stack, k)]
-    return jax.tree.unflatten(jax.tree.structure(w), specs[: len(jax.tree.leaves(w))])
 
 
 def check_split(what: str, size: int, count: int, block: int = 1) -> None:

@@ -15,7 +15,7 @@ from jax_nvfp4._ops.backward import times_transpose
 from jax_nvfp4._ops.projection import Projection, inverse_rms, plus, rms_norm, round_normalized, smoothed
 from jax_nvfp4._runtime.custom_call import Launch
 from jax_nvfp4._runtime.primitive import Operation, result_like
-from jax_nvfp4._weight.weight import QuantizedWeight, is_shard, matrix_shape, no_derivative
+from jax_nvfp4._weight.weight import QuantizedWeight, is_shard, matrix_shape, no_derivative, weight_axes, weight_specs
 
 _Arrays = dict[str, jax.Array]
 
@@ -142,7 +142,7 @@ def _on_mesh(
     mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, **fused: jax.Array
 ) -> jax.Array:
     """The weight stays where it is, and everything else comes to it."""
-    k_axes, n_axes = meshes.weight_axes(w)
+    k_axes, n_axes = weight_axes(w)
     if spec.swiglu and w.shape[1] // meshes.count(mesh, n_axes) % 2:
         raise ValueError(
             f"matmul: swiglu pairs the outputs, but a split of {w.shape[1]} over {meshes.count(mesh, n_axes)} devices "
@@ -168,7 +168,7 @@ def _on_mesh(
         on_shards,
         meshes.spec(*rows, n_axes),
         x=(x, meshes.spec(*rows, k_axes)),
-        w=(w, meshes.weight_specs(w, [k_axes, n_axes])),
+        w=(w, weight_specs(w, [k_axes, n_axes])),
         inverse=(inverse, meshes.spec(*rows)),
         norm=(fused.get("norm"), meshes.spec(k_axes)),
         bias=(fused.get("bias"), meshes.spec(n_axes)),
@@ -230,3 +230,6 @@ def matmul(
             "part of the sum; use out_dtype=jnp.float32 and jax.lax.psum, and do it in plain JAX"
         )
     return _on_device(spec, implementation, x, w, **fused)
+
+
+QuantizedWeight.__rmatmul__ = lambda w, x: matmul(x, w)

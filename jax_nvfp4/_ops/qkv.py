@@ -18,7 +18,7 @@ from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.projection import Projection, check_activations, plus, rms_norm, smoothed
 from jax_nvfp4._runtime.custom_call import Launch
 from jax_nvfp4._runtime.primitive import Operation, result_like
-from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape
+from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape, weight_axes, weight_specs
 
 _KINDS = ("q", "k", "v")
 
@@ -182,9 +182,9 @@ def _on_mesh(
     heads = _cache.head_axes("fused_qkv", operands["k"], operands["v"])
     count = meshes.count(mesh, heads)
     for w in weights:
-        if meshes.weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
+        if weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
             raise _badly_split(
-                f"{'w' if len(weights) == 1 else 'a weight'} is split as {meshes.spec(*meshes.weight_axes(w))}, and the "
+                f"{'w' if len(weights) == 1 else 'a weight'} is split as {meshes.spec(*weight_axes(w))}, and the "
                 f"cache as {meshes.spec((), (), heads)}"
             )
     bias = operands.pop("bias", None)
@@ -199,7 +199,7 @@ def _on_mesh(
         mesh,
         on_shards,
         [meshes.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
-        weights=(weights, [meshes.weight_specs(w, [(), heads]) for w in weights]),
+        weights=(weights, [weight_specs(w, [(), heads]) for w in weights]),
         biases=(biases, meshes.spec(heads)),
         **{name: (array, pages if name in ("k", "v") else meshes.spec()) for name, array in operands.items()},
     )

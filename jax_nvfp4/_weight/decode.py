@@ -11,7 +11,15 @@ from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.base import Fields
 from jax_nvfp4._weight.shard import whole
-from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, matrix_shape, stack_shape
+from jax_nvfp4._weight.weight import (
+    QuantizedWeight,
+    check_one_piece,
+    frozen,
+    matrix_shape,
+    stack_shape,
+    weight_axes,
+    weight_specs,
+)
 
 
 def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
@@ -47,10 +55,8 @@ def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     mesh = meshes.find(w)
     if mesh is None or meshes.automatic(mesh):
         return _dequantize(w, dtype)
-    splits = meshes.weight_axes(w)
-    return meshes.per_shard(
-        mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=(w, meshes.weight_specs(w, splits))
-    )
+    splits = weight_axes(w)
+    return meshes.per_shard(mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=(w, weight_specs(w, splits)))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -66,7 +72,7 @@ def _embed(w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def _embed_on_mesh(mesh: meshes.AnyMesh, w: QuantizedWeight, ids: jax.Array, dtype: np.dtype) -> jax.Array:
     """With N split, each device looks up the ids that it holds, and gives zeros for the others."""
-    k_axes, n_axes = meshes.weight_axes(w)
+    k_axes, n_axes = weight_axes(w)
     n = w.shape[1]
 
     def on_shards(w: QuantizedWeight, ids: jax.Array) -> jax.Array:
@@ -80,7 +86,7 @@ def _embed_on_mesh(mesh: meshes.AnyMesh, w: QuantizedWeight, ids: jax.Array, dty
         return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
 
     rows = meshes.row_axes(ids, 0, k_axes + n_axes)
-    specs = meshes.weight_specs(w, [k_axes, n_axes])
+    specs = weight_specs(w, [k_axes, n_axes])
     return meshes.per_shard(mesh, on_shards, meshes.spec(*rows, k_axes), w=(w, specs), ids=(ids, meshes.spec(*rows)))
 
 

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_nvfp4._base import meshes
 from jax_nvfp4._formats import FORMATS, fp4, ggml
 from jax_nvfp4._formats.base import Fields, bytes_to_units, units_to_bytes
-from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape, wrap
+from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape, weight_specs, wrap
 
 # The inputs that share a scale, and so a device.
 _BLOCK = {kind.format.name: kind.inputs for kind in ggml.TYPES.values()} | {"nvfp4": 16}
@@ -139,6 +139,6 @@ def shard(
     for outputs in [range(n)] if sections is None else _ranges(sections, n):
         meshes.check_split("shard: N" if sections is None else "shard: a section's width", len(outputs), n_count)
         cut = _cut(w, outputs, (k_count, n_count))
-        specs = meshes.weight_specs(cut, splits)
+        specs = weight_specs(cut, splits)
         placed.append(jax.tree.map(lambda leaf, spec: meshes.place(leaf, NamedSharding(mesh, spec)), cut, specs))
     return placed[0] if sections is None else tuple(placed)

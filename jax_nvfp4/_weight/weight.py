@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 import jax
 import jax.export
 import numpy as np
 
+from jax_nvfp4._base import meshes
 from jax_nvfp4._formats import FORMATS
 
 # A change of layout must change these keys, so that leaves saved under the old ones fail to restore.
@@ -36,6 +37,8 @@ class QuantizedWeight:
     _piece: tuple[int, int]  # a piece's K and N; or 0 for a side that is whole blocks, and not split
     _split: tuple[bool, bool] = (False, False)  # whether `shard` split K, and N
 
+    # `x @ w`. The module that has `matmul` sets it, so that this one need not import the operations.
+    __rmatmul__: ClassVar[Callable[["QuantizedWeight", jax.typing.ArrayLike], jax.Array]]
     __array_ufunc__ = None  # makes NumPy leave `array @ weight` to us
 
     @property
@@ -65,11 +68,6 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """The memory that the leaves take, padding included."""
         return sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(self))
-
-    def __rmatmul__(self, x: jax.typing.ArrayLike) -> jax.Array:
-        from jax_nvfp4._ops.matmul import matmul  # which imports this module
-
-        return matmul(x, self)
 
     def __repr__(self) -> str:
         # JAX also builds pytrees whose leaves are not arrays: axes, shardings, placeholders.
@@ -185,6 +183,39 @@ def check_one_piece(caller: str, w: QuantizedWeight, name: str = "w") -> None:
 def is_shard(w: QuantizedWeight, side: int) -> bool:
     """Whether `w` is one device's part of a weight whose K (0) or N (1) is split."""
     return w._split[side] and w._pieces[side] == 1
+
+
+def weight_axes(w: QuantizedWeight) -> list[meshes.Axes]:
+    """How each axis of `w.shape` is split."""
+    *stack, n, k, words = meshes.axes(w._packed)
+    if words:
+        raise ValueError(f"w's leaves are split over {words} inside a block; place it with jax_nvfp4.shard")
+    return [*stack, k, n]
+
+
+def weight_specs(w: QuantizedWeight, splits: list[meshes.Axes]) -> Any:
+    """`w` with a `PartitionSpec` in place of each leaf, for a weight whose `shape` is split so."""
+    *stack, k, n = splits
+    specs = [meshes.spec(*stack, n, k, ())]
+    specs.append(meshes.spec(*stack, n) if w._scale.ndim > len(stack) else meshes.spec(*stack))
+    if w._pre_quant_scale is not None:
+        specs.append(meshes.spec(*stack, k))
+    return jax.tree.unflatten(jax.tree.structure(w), specs)
+
+
+def global_scale(w: QuantizedWeight) -> jax.Array:
+    """What multiplies the decoded values: one float32, or one per output."""
+    return w._scale
+
+
+def pre_quant_scale(w: QuantizedWeight) -> jax.Array | None:
+    """The factors, one per input, that multiply the activations of a weight smoothed as AWQ does it."""
+    return w._pre_quant_scale
+
+
+def unsmoothed(w: QuantizedWeight) -> QuantizedWeight:
+    """`w` without its `pre_quant_scale`, for activations that have been multiplied by it."""
+    return dataclasses.replace(w, _pre_quant_scale=None)
 
 
 def no_derivative(caller: str) -> TypeError:
