@@ -1,8 +1,7 @@
-"""`PagedKVCache`: one layer's keys and values, in pages."""
+"""`PagedKVCache`: one layer's keys and values, in pages. Pickles name the class by this module."""
 
 import dataclasses
 import operator
-from typing import Any
 
 import jax
 import jax.export
@@ -26,18 +25,6 @@ def _check_shape(what: str, shape: tuple[int, ...]) -> None:
     ):
         if not fits:
             raise ValueError(f"{what} {name} is {size}; it must be {rule}")
-
-
-def check_leaves(caller: str, k: Any, v: Any, k_scale: Any, v_scale: Any) -> None:
-    checks.dtype(f"{caller}: cache.k", k.dtype, _DTYPES)
-    if k.ndim != 4 or (v.shape, v.dtype) != (k.shape, k.dtype):
-        raise ValueError(
-            f"{caller}: cache.k is {k.dtype.name}{list(k.shape)} and cache.v is {v.dtype.name}{list(v.shape)}; "
-            "they must be alike, and [pages, page_size, kv_heads, head_dim]"
-        )
-    _check_shape(f"{caller}: the cache's", k.shape)
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        checks.floats(f"{caller}: cache.{name}", scale, (), "a scalar", [jnp.float32])
 
 
 @jax.tree_util.register_dataclass
@@ -105,26 +92,46 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def head_axes(caller: str, k: jax.Array, v: jax.Array) -> meshes.Axes:
-    """The axes of an explicit mesh that split a cache's KV heads."""
-    heads = meshes.axes(k)[2]
-    if not meshes.axes(k) == meshes.axes(v) == [(), (), heads, ()]:
+def check_leaves(caller: str, cache: PagedKVCache) -> None:
+    """Checks the shapes and dtypes of a cache, abstract or not."""
+    k, v = cache.k, cache.v
+    checks.dtype(f"{caller}: cache.k", k.dtype, _DTYPES)
+    if k.ndim != 4 or (v.shape, v.dtype) != (k.shape, k.dtype):
         raise ValueError(
-            f"{caller}: cache.k is {jax.typeof(k)} and cache.v is {jax.typeof(v)}; they must be split alike, and by "
-            "KV head only. To give each device pages of its own, call this inside jax.shard_map"
+            f"{caller}: cache.k is {k.dtype.name}{list(k.shape)} and cache.v is {v.dtype.name}{list(v.shape)}; "
+            "they must be alike, and [pages, page_size, kv_heads, head_dim]"
+        )
+    _check_shape(f"{caller}: the cache's", k.shape)
+    for name, scale in (("k_scale", cache.k_scale), ("v_scale", cache.v_scale)):
+        checks.floats(f"{caller}: cache.{name}", scale, (), "a scalar", [jnp.float32])
+
+
+def operand(caller: str, cache: object) -> PagedKVCache:
+    """An argument that must be a cache, with JAX arrays as its leaves."""
+    if not isinstance(cache, PagedKVCache):
+        raise TypeError(f"{caller}: cache is a {type(cache).__name__}; make one with PagedKVCache.create")
+    converted = PagedKVCache(
+        k=checks.operand(f"{caller}: cache.k", cache.k),
+        v=checks.operand(f"{caller}: cache.v", cache.v),
+        k_scale=checks.scale(f"{caller}: cache.k_scale", cache.k_scale),
+        v_scale=checks.scale(f"{caller}: cache.v_scale", cache.v_scale),
+    )
+    check_leaves(caller, converted)
+    return converted
+
+
+def head_axes(caller: str, cache: PagedKVCache) -> meshes.Axes:
+    """The axes of an explicit mesh that split a cache's KV heads."""
+    heads = meshes.axes(cache.k)[2]
+    if not meshes.axes(cache.k) == meshes.axes(cache.v) == [(), (), heads, ()]:
+        raise ValueError(
+            f"{caller}: cache.k is {jax.typeof(cache.k)} and cache.v is {jax.typeof(cache.v)}; they must be split "
+            "alike, and by KV head only. To give each device pages of its own, call this inside jax.shard_map"
         )
     return heads
 
 
-def leaves(caller: str, cache: object) -> dict[str, jax.Array]:
-    """The operands of an argument that must be a cache."""
-    if not isinstance(cache, PagedKVCache):
-        raise TypeError(f"{caller}: cache is a {type(cache).__name__}; make one with PagedKVCache.create")
-    named = {
-        "k": checks.operand(f"{caller}: cache.k", cache.k),
-        "v": checks.operand(f"{caller}: cache.v", cache.v),
-        "k_scale": checks.scale(f"{caller}: cache.k_scale", cache.k_scale),
-        "v_scale": checks.scale(f"{caller}: cache.v_scale", cache.v_scale),
-    }
-    check_leaves(caller, **named)
-    return named
+def placed(cache: PagedKVCache, heads: meshes.Axes) -> meshes.Placed:
+    """`cache` as an operand of `meshes.per_shard`, split by KV head."""
+    pages, scalar = meshes.spec((), (), heads), meshes.spec()
+    return meshes.Placed(cache, jax.tree.unflatten(jax.tree.structure(cache), [pages, pages, scalar, scalar]), True)

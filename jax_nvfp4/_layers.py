@@ -121,7 +121,7 @@ def quantize_kernel(what: str, kernel: Any, product: Product, format: str, metho
     """`kernel` as a weight. Leading axes beyond the product's shape make a stack, each with its own scale."""
     if isinstance(kernel, jax.ShapeDtypeStruct):
         return jax.eval_shape(lambda dense: quantize_kernel(what, dense, product, format, method), kernel)
-    sharding = jax.typeof(kernel).sharding if isinstance(kernel, jax.core.Tracer) else getattr(kernel, "sharding", None)
+    sharding = meshes.sharding_of(kernel)
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return _quantize_stack(what, kernel, product, format, method)
     # The weight is split over the mesh axes that the kernel was. One dense matrix at a time is gathered.

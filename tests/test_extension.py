@@ -1,5 +1,7 @@
 """Finding the extension, choosing the implementation, and reporting both."""
 
+import shutil
+import subprocess
 import sys
 import types
 
@@ -10,7 +12,7 @@ from oracle import ones
 
 import jax_nvfp4
 from jax_nvfp4.__main__ import main
-from jax_nvfp4._base import extension
+from jax_nvfp4._base import extension, sources
 
 
 @pytest.fixture(autouse=True)
@@ -26,21 +28,73 @@ def lower_for_cuda():
     return function.trace(np.ones(32, "bfloat16"), ones(11, 32)).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def built(**attributes):
+    return types.SimpleNamespace(**{"__file__": "_native.so", "SOURCE_DIGEST": "1" * 64, **attributes})
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A checkout of two sources, whichever way the package under test was installed."""
+    (tmp_path / "cc" / "matmul").mkdir(parents=True)
+    for name in ("CMakeLists.txt", "cc/module.cc", "cc/matmul/kernel.cuh"):
+        (tmp_path / name).write_text(f"// {name}\n")
+    monkeypatch.setattr(sources, "FOLDER", tmp_path / "cc")
+    return tmp_path
+
+
 @pytest.mark.parametrize(
     ("native", "message"),
     [
         (None, "extension is missing"),
-        (types.SimpleNamespace(INTERFACE=0), "another version's source"),
-        (
-            types.SimpleNamespace(INTERFACE=extension._INTERFACE, JAXLIB_VERSION="9.0.0"),
-            "built for jaxlib 9.0.0",
-        ),
+        (types.SimpleNamespace(INTERFACE=1), "another version's source"),
+        (built(), "_native.so, is stale: it was built from other sources than those now in"),
     ],
 )
-def test_a_missing_or_mismatched_extension_is_an_error_on_cuda(monkeypatch, native, message):
+def test_a_missing_or_mismatched_extension_is_an_error_on_cuda(monkeypatch, checkout, native, message):
     monkeypatch.setitem(sys.modules, "jax_nvfp4._native", native)
     with pytest.raises(RuntimeError, match=f"{message}.*Reinstall"):
         lower_for_cuda()
+
+
+def test_an_extension_for_a_newer_jaxlib_is_an_error(monkeypatch, checkout):
+    monkeypatch.setitem(sys.modules, "jax_nvfp4._native", built(SOURCE_DIGEST=sources.digest(), JAXLIB_VERSION="9.0.0"))
+    with pytest.raises(RuntimeError, match=r"built for jaxlib 9\.0\.0.*Reinstall"):
+        lower_for_cuda()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cc: (cc / "matmul/kernel.cuh").write_text("// changed\n"),
+        lambda cc: (cc / "matmul/kernel.cuh").rename(cc / "kernel.cuh"),
+        lambda cc: (cc / "matmul/kernel.cuh").unlink(),
+        lambda cc: (cc / "matmul/new.cu").touch(),
+    ],
+    ids=["edited", "moved", "removed", "added"],
+)
+def test_any_change_to_a_source_makes_the_extension_stale(checkout, change):
+    native = built(SOURCE_DIGEST=sources.digest())
+    for litter in (".DS_Store", "module.cc~", ".#module.cc", "matmul/kernel.cuh.orig"):
+        (checkout / "cc" / litter).write_text("not a source")
+    extension._check_sources(native)
+    change(checkout / "cc")
+    with pytest.raises(RuntimeError, match="is stale"):
+        extension._check_sources(native)
+
+
+def test_an_installed_wheel_is_not_compared_with_another_packages_folder(monkeypatch, checkout):
+    (checkout / "CMakeLists.txt").unlink()
+    native = built(JAXLIB_VERSION="0.1.0", handler=lambda: None)
+    monkeypatch.setitem(sys.modules, "jax_nvfp4._native", native)
+    monkeypatch.setattr(extension, "TARGETS", [])
+    assert extension.load() is native
+
+
+def test_the_build_computes_the_same_digest_with_the_standard_library_alone(checkout):
+    script = checkout / "jax_nvfp4" / "_base" / "sources.py"
+    script.parent.mkdir(parents=True)
+    shutil.copy(sources.__file__, script)
+    assert subprocess.check_output([sys.executable, "-I", "-S", script], text=True) == sources.digest() + "\n"
 
 
 def test_the_environment_sets_the_default(monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Runs an operation on each device's shards. XLA cannot split a custom call: it would gather every operand whole."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,15 +28,27 @@ def refuse_automatic(caller: str, where: str) -> ValueError:
 
 def find(*operands: Any) -> AnyMesh | None:
     """The mesh that a call is on, unless there is none or `shard_map` has already split the operands."""
-    mesh: AnyMesh = jax.sharding.get_abstract_mesh()
     arrays = [leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array)]
+    mesh = _current_or_first(arrays)
+    if automatic(mesh):
+        return mesh
+    if mesh.manual_axes:  # a `shard_map` over some of the axes may leave operands split over the others
+        return mesh if any(split for array in arrays for split in axes(array)) else None
+    return mesh if _of_type(mesh, AxisType.Explicit) else None
+
+
+def _current_or_first(arrays: list[jax.Array]) -> AnyMesh:
+    """The current mesh, or else that of the first array that has one, or else an empty one."""
+    mesh: AnyMesh = jax.sharding.get_abstract_mesh()
     for array in arrays:
         if mesh.empty:
-            sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
-            mesh = getattr(sharding, "mesh", mesh)
-    if mesh.manual_axes:
-        return mesh if automatic(mesh) or any(split for array in arrays for split in axes(array)) else None
-    return mesh if automatic(mesh) or _of_type(mesh, AxisType.Explicit) else None
+            mesh = getattr(sharding_of(array), "mesh", mesh)
+    return mesh
+
+
+def sharding_of(array: Any) -> Any:
+    """Where an array is, or under a trace what its type says of that. Host data has `None`."""
+    return jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
 
 
 def _of_type(mesh: AnyMesh, *kinds: AxisType) -> Axes:
@@ -55,14 +69,25 @@ def explicit(caller: str, *operands: Any) -> AnyMesh | None:
 
 
 def entries(spec: PartitionSpec, ndim: int) -> list[Axes]:
-    named = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec]
-    return named + [()] * (ndim - len(named))
+    """How `spec` splits each of `ndim` axes."""
+    splits = [tuple(jax.tree.leaves(entry)) for entry in spec]  # an entry is None, a name, or a tuple of names
+    return splits + [()] * (ndim - len(splits))
 
 
 def axes(array: Any) -> list[Axes]:
     """How each axis of an array, abstract or not, is split."""
     aval = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
     return entries(aval.sharding.spec, aval.ndim)
+
+
+def varying(array: jax.Array) -> frozenset[Any]:
+    """Inside `shard_map`, the axes over which its type says that it may differ from device to device."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def mark_varying(array: jax.Array, over: frozenset[Any]) -> jax.Array:
+    missing = tuple(sorted(over - varying(array), key=str))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def row_axes(array: jax.Array, trailing: int, taken: Axes) -> list[Axes]:
@@ -75,10 +100,12 @@ def spec(*splits: Axes) -> PartitionSpec:
 
 
 def count(mesh: AnyMesh, split: Axes) -> int:
+    """How many shards `split` makes."""
     return math.prod(mesh.shape[name] for name in split)
 
 
 def check_split(what: str, size: int, count: int, block: int = 1) -> None:
+    """Refuses `count` shards that are not equal and in whole blocks, and names the counts and sizes that work."""
     if size % (count * block) == 0:
         return
     blocks, step = size // block, count * block
@@ -92,6 +119,7 @@ def check_split(what: str, size: int, count: int, block: int = 1) -> None:
 
 
 def place(leaf: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """`jax.device_put`, which also works under a trace, and for data that each of several processes has whole."""
     if isinstance(leaf, jax.core.Tracer):
         if automatic(sharding.mesh):
             return jax.lax.with_sharding_constraint(leaf, sharding)
@@ -122,12 +150,22 @@ def moved(mesh: AnyMesh, array: jax.Array, target: PartitionSpec) -> jax.Array:
     return jax.reshard(array, NamedSharding(mesh, target))
 
 
-def _refuse_gathered_on_entry(mesh: AnyMesh, operands: Any) -> None:
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """An operand of `per_shard`."""
+
+    tree: Any
+    specs: Any
+    """A `PartitionSpec` for the whole tree, or a tree of them."""
+    bulky: bool = False
+    """Whether it is too large to gather, as a weight or a cache is."""
+
+
+def _refuse_gathered_on_entry(mesh: AnyMesh, bulky: Any) -> None:
     if not PARTIAL_SHARD_MAP_GATHERS or count(mesh, tuple(mesh.manual_axes)) == 1:
         return
-    for path, array in jax.tree.leaves_with_path(operands):
-        name = jax.tree_util.keystr(path[-1:], simple=True)
-        if ("packed" in name or name in ("k", "a")) and any(count(mesh, split) > 1 for split in axes(array)):
+    for array in jax.tree.leaves(bulky):
+        if any(count(mesh, split) > 1 for split in axes(array)):
             raise ValueError(
                 f"a weight or cache, {jax.typeof(array)}, is split over a mesh axis that an enclosing shard_map or "
                 f"vmap leaves out, and jax {jax.__version__} would gather it. Use one shard_map over the whole mesh, "
@@ -135,14 +173,25 @@ def _refuse_gathered_on_entry(mesh: AnyMesh, operands: Any) -> None:
             )
 
 
-def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, **operands: tuple[Any, Any]) -> Any:
-    """Calls `function` on the shards of each `name=(pytree, its specs)` whose pytree is not `None`."""
-    given = {name: value for name, (value, _) in operands.items() if value is not None}
-    specs = {name: operands[name][1] for name in given}
-    _refuse_gathered_on_entry(mesh, given)
-    given = jax.tree.map(
-        lambda target, tree: jax.tree.map(lambda array: moved(mesh, array, target), tree), specs, given
-    )
+def _has_free_axis(mesh: AnyMesh) -> bool:
+    """Whether `shard_map` has an axis left to map over. From jax 0.12 it refuses when a `vmap` has taken them all.
+
+    JAX does not say which axes a `vmap` has taken, so this tries an empty `shard_map`.
+    """
+    try:
+        jax.make_jaxpr(jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=()))()
+    except ValueError:
+        return False
+    return True
+
+
+def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, /, **operands: Placed) -> Any:
+    """Reshards each operand that is not `None` to its specs, and calls `function` with their shards, by name."""
+    given = {name: operand for name, operand in operands.items() if operand.tree is not None}
+    _refuse_gathered_on_entry(mesh, [operand.tree for operand in given.values() if operand.bulky])
+    specs = {name: operand.specs for name, operand in given.items()}
+    trees = {name: operand.tree for name, operand in given.items()}
+    trees = jax.tree.map(functools.partial(moved, mesh), trees, jax.tree.broadcast(specs, trees))
 
     def body(shards: dict[str, Any]) -> Any:
         return function(**shards)
@@ -150,8 +199,8 @@ def per_shard(mesh: AnyMesh, function: Callable[..., Any], out_specs: Any, **ope
     # JAX cannot lower what `grad` saves inside nested `shard_map`s, unless that is only their operands.
     saved = jax.checkpoint(body, prevent_cse=False) if mesh.manual_axes else body
     try:
-        return jax.shard_map(saved, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(given)
-    except ValueError as error:  # from jax 0.12, and the only public sign that `vmap` has taken every axis
-        if "at least one mesh axis" not in str(error):
+        return jax.shard_map(saved, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(trees)
+    except ValueError:
+        if _has_free_axis(mesh):
             raise
-    return body(given)  # which the batching rule then runs on each shard
+    return body(trees)  # which the batching rule then runs on each shard

@@ -11,9 +11,14 @@ FOLDER = Path(__file__).resolve().parents[2] / "cc"
 _SUFFIXES = (".h", ".cc", ".cu", ".cuh")  # which leaves out what editors and file browsers drop beside them
 
 
-def digest(folder: Path = FOLDER) -> str:
+def is_checkout() -> bool:
+    """Whether the package lies beside its sources. In `site-packages`, a folder of that name is another package's."""
+    return FOLDER.is_dir() and FOLDER.with_name("CMakeLists.txt").is_file()
+
+
+def digest() -> str:
     """The SHA-256 of the sources' relative paths and bytes."""
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*") if path.suffix in _SUFFIXES}
+    files = {path.relative_to(FOLDER).as_posix(): path for path in FOLDER.rglob("[!.]*") if path.suffix in _SUFFIXES}
     total = hashlib.sha256()
     for name, path in sorted(files.items()):
         total.update(name.encode() + b"\0" + hashlib.sha256(path.read_bytes()).digest())

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _cache
 from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._runtime.primitive import Operation, result_like
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._runtime.operation import Operation
 
 _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
@@ -29,16 +28,11 @@ class _Spec:
 
 
 def _contract(
-    spec: _Spec,
-    q: ShapedArray,
-    page_table: ShapedArray,
-    positions: ShapedArray,
-    q_scale: ShapedArray | None = None,
-    **cache: ShapedArray,
-) -> list[ShapedArray]:
+    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, q_scale: Any = None
+) -> list[jax.ShapeDtypeStruct]:
     """Under `vmap` there are several axes of sequences."""
-    _cache.check_leaves("paged_attention", **cache)
-    _, page_size, kv_heads, head_dim = cache["k"].shape
+    _cache.check_leaves("paged_attention", cache)
+    _, page_size, kv_heads, head_dim = cache.k.shape
     checks.dtype("paged_attention: q", q.dtype, _QUERY_DTYPES)
     if q.shape[-1] != head_dim or q.shape[-2] % kv_heads or not q.shape[-2]:
         raise ValueError(
@@ -56,73 +50,117 @@ def _contract(
             f"paged_attention: page_table has shape {page_table.shape}; it must have a row of 1 to {most} pages for "
             f"each of the {q.shape[-4]} sequences"
         )
-    return [result_like(q, q.shape, spec.out_dtype)]
+    return [jax.ShapeDtypeStruct(q.shape, spec.out_dtype)]
+
+
+def _contexts(cache: PagedKVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each sequence's keys and values, as float32 `[..., length, kv_heads, head_dim]`, without their scales."""
+    pages, page_size, *heads = cache.k.shape
+    shape = (*page_table.shape[:-1], page_table.shape[-1] * page_size, *heads)
+    inside = jnp.clip(page_table, 0, pages - 1)
+    keys, values = (array[inside].astype(jnp.float32).reshape(shape) for array in (cache.k, cache.v))
+    exists = jnp.repeat((page_table >= 0) & (page_table < pages), page_size, axis=-1)[..., None, None]
+    # A weight of zero does not hide a NaN among the values, but the mask does hide a NaN score. So a bad value, like
+    # a missing page, becomes a NaN key, which spoils the head for just the queries that read it.
+    sound = exists & jnp.isfinite(values).all(axis=-1, keepdims=True)
+    return jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
 
 
 def _reference(
     spec: _Spec,
     q: jax.Array,
+    cache: PagedKVCache,
     page_table: jax.Array,
     positions: jax.Array,
     q_scale: jax.Array | float = 1.0,
-    **cache: jax.Array,
 ) -> list[jax.Array]:
-    pages, page_size, kv_heads, head_dim = cache["k"].shape
-    length = page_table.shape[-1] * page_size
-    exists = jnp.repeat((page_table >= 0) & (page_table < pages), page_size, axis=-1)[..., None, None]
-    keys, values = (
-        cache[name][jnp.clip(page_table, 0, pages - 1)]
-        .astype(jnp.float32)
-        .reshape(*page_table.shape[:-1], length, kv_heads, head_dim)
-        for name in ("k", "v")
-    )
-    # A weight of zero does not hide a NaN among the values, but the mask does hide a NaN score.
-    sound = exists & jnp.isfinite(values).all(axis=-1, keepdims=True)
-    keys, values = jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
-
+    """In the einsums, s is a query, t a token of the context, h a KV head, g one of its Q heads, and d a feature."""
+    keys, values = _contexts(cache, page_table)
+    length, kv_heads, head_dim = keys.shape[-3:]
     queries = q.astype(jnp.float32).reshape(*q.shape[:-2], kv_heads, q.shape[-2] // kv_heads, head_dim)
     scores = jnp.einsum("...shgd,...thd->...shgt", queries, keys, precision=jax.lax.Precision.HIGHEST)
+
     positions = positions[..., None, None, None]
     age = positions - jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
-    logits = jnp.where(
-        (age >= 0) & (age < spec.window), scores * (spec.softmax_scale * cache["k_scale"] * q_scale), -jnp.inf
-    )
+    visible = (age >= 0) & (age < spec.window)
+    logits = jnp.where(visible, scores * (spec.softmax_scale * cache.k_scale * q_scale), -jnp.inf)
     out = jnp.einsum("...shgt,...thd->...shgd", jax.nn.softmax(logits), values, precision=jax.lax.Precision.HIGHEST)
-    out = jnp.where(positions < 0, 0, jnp.where(positions >= length, jnp.nan, out * cache["v_scale"]))
+
+    out = jnp.where(positions >= length, jnp.nan, out * cache.v_scale)  # past the table
+    out = jnp.where(positions < 0, 0, out)  # padding
     return [out.reshape(q.shape).astype(spec.out_dtype)]
 
 
-def _launch(spec: _Spec, q: ShapedArray, page_table: ShapedArray, k: ShapedArray, **_: Any) -> Launch:
-    _pages, page_size, kv_heads, head_dim = k.shape
+def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any) -> Launch:
+    _pages, page_size, kv_heads, head_dim = cache.k.shape
     queries, group, width = q.shape[-3], q.shape[-2] // kv_heads, page_table.shape[-1]
     if not isinstance(width, int):
         raise ValueError(f"paged_attention: page_table's width is the symbol {width}; on the GPU it must be a number")
-    fields = {"head_dim": head_dim, "kv_heads": kv_heads, "group": group, "table_width": width}
-    fields |= {"page_shift": page_size.bit_length() - 1, "softmax_scale": spec.softmax_scale, "window": spec.window}
-    if not isinstance(queries, int) or (queries > 1 and queries * group > _FEW_ROWS):
-        return Launch(fields)
+    options = {
+        "head_dim": head_dim,
+        "kv_heads": kv_heads,
+        "group": group,
+        "table_width": width,
+        "page_shift": page_size.bit_length() - 1,
+        "softmax_scale": spec.softmax_scale,
+        "window": spec.window,
+    }
+    is_decode = isinstance(queries, int) and (queries <= 1 or queries * group <= _FEW_ROWS)
+    if not is_decode:
+        return Launch(options)
+    # Decode cuts each context into spans, and a second kernel merges their partial results.
     native = extension.load()
-    spans = -(-width * page_size // native.span_tokens(head_dim, k.dtype.itemsize))
+    spans = -(-width * page_size // native.span_tokens(head_dim, cache.k.dtype.itemsize))
     partials = jax.ShapeDtypeStruct((*q.shape[:-1], spans, native.partial_floats(head_dim)), jnp.float32)
-    return Launch(fields, scratch={"partials": partials})
+    return Launch(options, scratch={"partials": partials})
 
 
 _ATTENTION = Operation(
-    "paged_attention", _contract, _reference, _launch, rows=frozenset({"q", "page_table", "positions"})
+    name="paged_attention",
+    operands={
+        "q": Buffer(Access.AWAITED, rows=True),
+        "cache": {
+            "k": Buffer(Access.AWAITED, bulky=True),
+            "v": Buffer(Access.AWAITED, bulky=True),
+            "k_scale": Buffer(Access.EARLY),
+            "v_scale": Buffer(Access.EARLY),
+        },
+        "page_table": Buffer(Access.EARLY, rows=True),
+        "positions": Buffer(Access.EARLY, rows=True),
+        "q_scale": Buffer(Access.EARLY),
+    },
+    options={
+        "head_dim": int,
+        "kv_heads": int,
+        "group": int,
+        "table_width": int,
+        "page_shift": int,
+        "softmax_scale": float,
+        "window": int,
+    },
+    scratch=("partials",),
+    contract=_contract,
+    reference=_reference,
+    launch=_launch,
 )
 
 
-def _on_mesh(mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
-    _contract(spec, **{name: ShapedArray(array.shape, array.dtype) for name, array in operands.items()})
-    heads = _cache.head_axes("paged_attention", operands["k"], operands["v"])
-    rows = meshes.row_axes(operands["q"], 2, heads)
-    pages = [(), (), heads]
-    splits = {"q": [*rows, heads], "positions": rows, "page_table": rows[:1], "k": pages, "v": pages}
+def _on_mesh(
+    mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, cache: PagedKVCache, **operands: jax.Array
+) -> jax.Array:
+    """The cache stays where it is, and each query's heads go to their KV heads."""
+    _contract(spec, cache=cache, **operands)
+    heads = _cache.head_axes("paged_attention", cache)
+    sequences, queries = meshes.row_axes(operands["q"], 2, heads)
     return meshes.per_shard(
         mesh,
         lambda **shards: _ATTENTION(spec, implementation, **shards)[0],
-        meshes.spec(*rows, heads),
-        **{name: (array, meshes.spec(*splits.get(name, ()))) for name, array in operands.items()},
+        meshes.spec(sequences, queries, heads),
+        q=meshes.Placed(operands["q"], meshes.spec(sequences, queries, heads)),
+        cache=_cache.placed(cache, heads),
+        page_table=meshes.Placed(operands["page_table"], meshes.spec(sequences)),
+        positions=meshes.Placed(operands["positions"], meshes.spec(sequences, queries)),
+        q_scale=meshes.Placed(operands.get("q_scale"), meshes.spec()),
     )
 
 
@@ -170,7 +208,7 @@ def paged_attention(
       An array of `q`'s shape.
     """
     q = checks.operand("paged_attention: q", q)
-    leaves = _cache.leaves("paged_attention", cache)
+    cache = _cache.operand("paged_attention", cache)
     if q.ndim != 4:
         raise ValueError(f"paged_attention: q has shape {q.shape}; it must be [sequences, queries, q_heads, head_dim]")
     if q_scale is not None:
@@ -183,7 +221,7 @@ def paged_attention(
     if out_dtype is None:
         own = checks.dtype("paged_attention: q", q.dtype, _QUERY_DTYPES)
         out_dtype = jnp.bfloat16 if own == jnp.float8_e4m3fn else own
-    default = leaves["k"].shape[-1] ** -0.5
+    default = cache.k.shape[-1] ** -0.5
     spec = _Spec(
         checks.positive("paged_attention: softmax_scale", default if softmax_scale is None else softmax_scale),
         _window(window),
@@ -191,9 +229,7 @@ def paged_attention(
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
-    operands = checks.operands(
-        "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, **leaves
-    )
-    if (mesh := meshes.explicit("paged_attention", operands)) is not None:
-        return _on_mesh(mesh, spec, implementation, **operands)
-    return _ATTENTION(spec, implementation, **operands)[0]
+    operands = checks.operands("paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale)
+    if (mesh := meshes.explicit("paged_attention", operands, cache)) is not None:
+        return _on_mesh(mesh, spec, implementation, cache, **operands)
+    return _ATTENTION(spec, implementation, cache=cache, **operands)[0]

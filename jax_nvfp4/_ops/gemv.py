@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats.base import as_float
 from jax_nvfp4._formats.fp4 import e2m1, nibbles
 from jax_nvfp4._formats.swizzle import swizzled_shape, unswizzle
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._runtime.primitive import Operation, result_like
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._runtime.operation import Operation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +22,7 @@ class _Spec:
     out_dtype: np.dtype
 
 
-def _contract(
-    spec: _Spec, a: ShapedArray, a_scales: ShapedArray, b: ShapedArray, b_scales: ShapedArray, scale: ShapedArray
-) -> list[ShapedArray]:
+def _contract(spec: _Spec, a: Any, a_scales: Any, b: Any, b_scales: Any, scale: Any) -> list[jax.ShapeDtypeStruct]:
     """Under `vmap`, L is several axes, of which `scale` has the first few."""
     *batch, m, size = a.shape
     for name, codes in (("a", a), ("b", b)):
@@ -47,7 +44,7 @@ def _contract(
             )
     if scale.shape != tuple(batch[: scale.ndim]):
         raise ValueError(f"nvfp4_gemv: scale has shape {scale.shape}; it must be a scalar or {tuple(batch)}, [L]")
-    return [result_like(a, (*batch, m), spec.out_dtype)]
+    return [jax.ShapeDtypeStruct((*batch, m), spec.out_dtype)]
 
 
 def _reference(
@@ -55,28 +52,36 @@ def _reference(
 ) -> list[jax.Array]:
     def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
         *batch, rows, size = codes.shape
-        data = scales.view(jnp.uint8)
-        plain = (
-            jnp.asarray(unswizzle(data, rows, size // 8)) if spec.swizzled else data.reshape(*batch, rows, size // 8)
-        )
+        blocks, data = size // 8, scales.view(jnp.uint8)
+        plain = jnp.asarray(unswizzle(data, rows, blocks)) if spec.swizzled else data.reshape(*batch, rows, blocks)
         return e2m1(nibbles(codes)) * jnp.repeat(as_float(plain, jnp.float8_e4m3fn), 16, axis=-1)
 
     total = (decode(a, a_scales) * decode(b[..., None, :], b_scales)).sum(axis=-1)
     return [(total * jax.lax.broadcast_in_dim(scale, total.shape, range(scale.ndim))).astype(spec.out_dtype)]
 
 
-def _launch(spec: _Spec, a: ShapedArray, **_: Any) -> Launch:
+def _launch(spec: _Spec, a: Any, **_: Any) -> Launch:
     return Launch({"m": a.shape[-2], "blocks": a.shape[-1] // 8, "swizzled": spec.swizzled})
 
 
-_MATRICES = frozenset({"a", "a_scales"})
 _GEMV = Operation(
-    "nvfp4_gemv", _contract, _reference, _launch, rows=_MATRICES | {"b", "b_scales", "scale"}, bulky=_MATRICES
+    name="nvfp4_gemv",
+    operands={
+        "a": Buffer(Access.AWAITED, rows=True, bulky=True),
+        "a_scales": Buffer(Access.AWAITED, rows=True, bulky=True),
+        "b": Buffer(Access.AWAITED, rows=True),
+        "b_scales": Buffer(Access.AWAITED, rows=True),
+        "scale": Buffer(Access.EARLY, rows=True),
+    },
+    options={"m": int, "blocks": int, "swizzled": bool},
+    contract=_contract,
+    reference=_reference,
+    launch=_launch,
 )
 
 
 def _on_mesh(mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, **operands: jax.Array) -> jax.Array:
-    _contract(spec, **{name: ShapedArray(array.shape, array.dtype) for name, array in operands.items()})
+    _contract(spec, **operands)
     a = operands["a"]
     batch, rows, inputs = meshes.axes(a)
     if inputs or meshes.axes(operands["a_scales"]) not in ([batch, rows, ()], [(), (), ()]):
@@ -90,12 +95,15 @@ def _on_mesh(mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, **op
             f"nvfp4_gemv: M is {a.shape[1]}, and a split over {count} devices cuts the swizzled scales' tiles; "
             f"M must be a multiple of {128 * count}"
         )
-    splits = {"a": (batch, rows), "a_scales": (batch, rows), "scale": (batch,) * operands["scale"].ndim}
     return meshes.per_shard(
         mesh,
         lambda **shards: _GEMV(spec, implementation, **shards)[0],
         meshes.spec(batch, rows),
-        **{name: (array, meshes.spec(*splits.get(name, (batch,)))) for name, array in operands.items()},
+        a=meshes.Placed(a, meshes.spec(batch, rows), bulky=True),
+        a_scales=meshes.Placed(operands["a_scales"], meshes.spec(batch, rows), bulky=True),
+        b=meshes.Placed(operands["b"], meshes.spec(batch)),
+        b_scales=meshes.Placed(operands["b_scales"], meshes.spec(batch)),
+        scale=meshes.Placed(operands["scale"], meshes.spec(batch) if operands["scale"].ndim else meshes.spec()),
     )
 
 

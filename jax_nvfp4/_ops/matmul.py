@@ -7,29 +7,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4._base import checks, meshes
+from jax_nvfp4._ops import projection
 from jax_nvfp4._ops.backward import times_transpose
-from jax_nvfp4._ops.projection import Projection, inverse_rms, plus, rms_norm, round_normalized, smoothed
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._runtime.primitive import Operation, result_like
-from jax_nvfp4._weight.weight import QuantizedWeight, is_shard, matrix_shape, no_derivative, weight_axes, weight_specs
+from jax_nvfp4._ops.projection import fold_smoothing, inverse_rms, plus, rms_norm, round_normalized, weight_buffers
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._runtime.operation import Operation
+from jax_nvfp4._weight.weight import QuantizedWeight, is_shard, matrix_shape, placed, weight_axes
 
-_Arrays = dict[str, jax.Array]
+_Operands = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Spec:
-    projection: Projection
+    eps: float
     out_dtype: np.dtype
     swiglu: bool
 
+    def before_finishing(self) -> "_Spec":
+        """For the float32 sums, before `swiglu` and the rounding."""
+        return _Spec(self.eps, np.dtype(jnp.float32), swiglu=False)
 
-def _result_shape(spec: _Spec, x: Any, bias: Any = None, norm: Any = None, residual: Any = None) -> tuple[int, ...]:
-    spec.projection.check_inputs("matmul", x, norm, bias)
-    n = spec.projection.n
+
+def _contract(
+    spec: _Spec, x: Any, w: QuantizedWeight, bias: Any = None, norm: Any = None, residual: Any = None
+) -> list[jax.ShapeDtypeStruct]:
+    k, n = w.shape
+    projection.check_inputs("matmul", x, norm, bias, k, n)
     if spec.swiglu and n % 2:
         raise ValueError(f"matmul: swiglu pairs the outputs, but the weight has {n}; make it with interleave(gate, up)")
     if spec.swiglu and residual is not None:
@@ -38,13 +44,7 @@ def _result_shape(spec: _Spec, x: Any, bias: Any = None, norm: Any = None, resid
     checks.floats("matmul: residual", residual, shape, "that of the result")
     if residual is not None and residual.dtype != spec.out_dtype:
         raise TypeError(f"matmul: residual is {residual.dtype.name}; it must be {spec.out_dtype.name}, as out_dtype is")
-    return shape
-
-
-def _contract(spec: _Spec, x: ShapedArray, packed: ShapedArray, scale: ShapedArray, **fused: Any) -> list[ShapedArray]:
-    shape = _result_shape(spec, x, **fused)
-    spec.projection.check_leaves("matmul", packed, scale)
-    return [result_like(x, shape, spec.out_dtype)]
+    return [jax.ShapeDtypeStruct(shape, spec.out_dtype)]
 
 
 def _swiglu(total: jax.Array) -> jax.Array:
@@ -57,85 +57,106 @@ def _finish(spec: _Spec, product: jax.Array, bias: jax.Array | None, residual: j
 
 
 def _reference(
-    spec: _Spec, bias: jax.Array | None = None, residual: jax.Array | None = None, **inputs: jax.Array
+    spec: _Spec, x: jax.Array, w: QuantizedWeight, bias: Any = None, norm: Any = None, residual: Any = None
 ) -> list[jax.Array]:
-    return [_finish(spec, spec.projection.reference(**inputs), bias, residual)]
+    return [_finish(spec, projection.reference(x, w, norm, spec.eps), bias, residual)]
 
 
-def _launch(spec: _Spec, x: ShapedArray, norm: ShapedArray | None = None, **_: Any) -> Launch:
-    launch = spec.projection.launch(x, norm)
-    return dataclasses.replace(launch, fields={**launch.fields, "swiglu": spec.swiglu})
+def _launch(spec: _Spec, x: Any, w: QuantizedWeight, norm: Any = None, **_: Any) -> Launch:
+    launch = projection.launch(x, w.format, w.shape[1], norm, spec.eps)
+    return dataclasses.replace(launch, options={**launch.options, "glu": "silu" if spec.swiglu else "none"})
 
 
-def _leaves(operands: _Arrays, moving: dict[str, Any]) -> _Arrays:
-    if "scale" in moving:
-        raise no_derivative("matmul")
-    return {"packed": operands["packed"], "scale": operands["scale"]}
+def _input_tangent(spec: _Spec, operands: _Operands, tangents: _Operands) -> jax.Array | None:
+    """The tangent of what multiplies the weight: `x`, or its norm."""
+    names = [name for name in ("x", "norm") if name in tangents]
+    if "norm" not in operands or not names:
+        return tangents.get("x")
+
+    def normalize(*values: jax.Array) -> jax.Array:
+        given = operands | dict(zip(names, values, strict=True))
+        return rms_norm(given["x"], given["norm"], spec.eps).astype(operands["x"].dtype)
+
+    return jax.jvp(normalize, [operands[name] for name in names], [tangents[name] for name in names])[1]
 
 
-def _tangent(spec: _Spec, implementation: str | None, operands: _Arrays, moving: _Arrays, out: jax.Array) -> jax.Array:
+def _jvp(spec: _Spec, implementation: str | None, operands: _Operands, tangents: _Operands) -> tuple[list, list]:
     """With h = norm(x) and t = h W + bias + residual: dt = dh W + dbias + dresidual. No rounding is differentiated."""
-    leaves, x, dh = _leaves(operands, moving), operands["x"], moving.get("x")
-    wide = _Spec(spec.projection, np.dtype(jnp.float32), swiglu=False)
-    if "norm" in operands and (inputs := [name for name in ("x", "norm") if name in moving]):
-
-        def normalize(changed: _Arrays) -> jax.Array:
-            given = operands | changed
-            return rms_norm(given["x"], given["norm"], spec.projection.eps).astype(x.dtype)
-
-        points, steps = ({name: arrays[name] for name in inputs} for arrays in (operands, moving))
-        _, dh = jax.jvp(normalize, [points], [steps])
-    terms = [] if dh is None else _MATMUL(wide, implementation, x=dh, **leaves)
-    shape = (*x.shape[:-1], spec.projection.n)
-    terms += [
-        jnp.broadcast_to(moving[name].astype(jnp.float32), shape) for name in ("bias", "residual") if name in moving
-    ]
+    results = _MATMUL(spec, implementation, **operands)
+    x, w, unfinished = operands["x"], operands["w"], spec.before_finishing()
+    dh = _input_tangent(spec, operands, tangents)
+    terms = [] if dh is None else _MATMUL(unfinished, implementation, x=dh, w=w)
+    for name in ("bias", "residual"):
+        if name in tangents:
+            terms.append(jnp.broadcast_to(tangents[name].astype(jnp.float32), (*x.shape[:-1], w.shape[1])))
     change = functools.reduce(jnp.add, terms)
     if spec.swiglu:  # the kernel does not keep t, so this computes it again
-        _, change = jax.jvp(_swiglu, _MATMUL(wide, implementation, **operands), [change])
-    return change.astype(out.dtype)
+        _, change = jax.jvp(_swiglu, _MATMUL(unfinished, implementation, **operands), [change])
+    return results, [change.astype(spec.out_dtype)]
 
 
-def _cotangents(spec: _Spec, _: str | None, known: _Arrays, linear: dict[str, Any], dy: jax.Array) -> _Arrays:
+def _transpose(spec: _Spec, _: str | None, known: _Operands, linear: _Operands, cotangents: list) -> _Operands:
     """For y = x W + bias + residual: dx = dy W^T, dbias = the sum of dy's rows, and dresidual = dy."""
-    leaves = _leaves(known, linear)
     if spec.swiglu or "norm" in linear or ("norm" in known and "x" in linear):
         raise TypeError("matmul: with norm or swiglu it is not linear, so it has no transpose; use jax.vjp")
+    (dy,) = cotangents
     found = {"residual": dy} if "residual" in linear else {}
     if "bias" in linear:
         found["bias"] = dy.sum(range(dy.ndim - 1), jnp.float32).astype(linear["bias"].dtype)
     if "x" in linear:
-        found["x"] = _TRANSPOSED(dataclasses.replace(spec, out_dtype=linear["x"].dtype), "xla", y=dy, **leaves)[0]
+        (found["x"],) = _TRANSPOSED(dataclasses.replace(spec, out_dtype=linear["x"].dtype), "xla", y=dy, w=known["w"])
     return found
 
 
-_MATMUL = Operation(
-    "matmul", _contract, _reference, _launch, frozenset({"x", "residual"}), tangent=_tangent, cotangents=_cotangents
+_MATMUL: Operation = Operation(
+    name="matmul",
+    operands={
+        "x": Buffer(Access.AWAITED, rows=True),
+        "w": weight_buffers(),
+        "norm": Buffer(Access.EARLY),
+        "bias": Buffer(Access.EARLY),
+        "residual": Buffer(Access.AWAITED, rows=True),
+    },
+    options={**projection.OPTIONS, "glu": str},
+    scratch=projection.SCRATCH,
+    contract=_contract,
+    reference=_reference,
+    launch=_launch,
+    jvp=_jvp,
+    transpose=_transpose,
 )
+
+
+def _transposed_jvp(
+    spec: _Spec, implementation: str | None, operands: _Operands, tangents: _Operands
+) -> tuple[list, list]:
+    return _TRANSPOSED(spec, implementation, **operands), _TRANSPOSED(spec, implementation, **(operands | tangents))
+
+
+def _transposed_transpose(
+    spec: _Spec, implementation: str | None, known: _Operands, linear: _Operands, cotangents: list
+) -> _Operands:
+    (dx,) = cotangents
+    (dy,) = _MATMUL(dataclasses.replace(spec, out_dtype=linear["y"].dtype), implementation, x=dx, w=known["w"])
+    return {"y": dy}
+
+
 # y W^T. It is linear, and its transpose is `matmul` again, so derivatives of any order follow.
 _TRANSPOSED: Operation = Operation(
-    "matmul_transposed",
-    contract=lambda spec, y, **_: [result_like(y, (*y.shape[:-1], spec.projection.k), spec.out_dtype)],
-    reference=lambda spec, **operands: [times_transpose(spec.projection, dtype=spec.out_dtype, **operands)],
-    launch=None,
-    rows=frozenset({"y"}),
-    tangent=lambda spec, implementation, operands, moving, _: _TRANSPOSED(
-        spec, implementation, **_leaves(operands, moving), y=moving["y"]
-    )[0],
-    cotangents=lambda spec, implementation, known, linear, dx: {
-        "y": _MATMUL(
-            dataclasses.replace(spec, out_dtype=linear["y"].dtype), implementation, x=dx, **_leaves(known, linear)
-        )[0]
-    },
+    name="matmul_transposed",
+    operands={"y": Buffer(Access.AWAITED, rows=True), "w": weight_buffers()},
+    contract=lambda spec, y, w: [jax.ShapeDtypeStruct((*y.shape[:-1], w.shape[0]), spec.out_dtype)],
+    reference=lambda spec, y, w: [times_transpose(y, w, spec.out_dtype)],
+    jvp=_transposed_jvp,
+    transpose=_transposed_transpose,
 )
 
 
 def _on_device(
     spec: _Spec, implementation: str | None, x: jax.Array, w: QuantizedWeight, norm: Any = None, **addends: Any
 ) -> jax.Array:
-    x, norm = smoothed("matmul", x, norm, w)
-    spec = dataclasses.replace(spec, projection=dataclasses.replace(spec.projection, k=w.shape[0], n=w.shape[1]))
-    return _MATMUL(spec, implementation, x=x, packed=w._packed, scale=w._scale, norm=norm, **addends)[0]
+    x, norm, w = fold_smoothing("matmul", x, norm, w)
+    return _MATMUL(spec, implementation, x=x, w=w, norm=norm, **addends)[0]
 
 
 def _on_mesh(
@@ -148,31 +169,32 @@ def _on_mesh(
             f"matmul: swiglu pairs the outputs, but a split of {w.shape[1]} over {meshes.count(mesh, n_axes)} devices "
             f"parts a pair; the number of devices must divide {w.shape[1] // 2}"
         )
-    partial_sums = meshes.count(mesh, k_axes) > 1
 
-    def on_shards(x: jax.Array, w: QuantizedWeight, inverse: jax.Array | None = None, **fused: jax.Array) -> jax.Array:
-        if not partial_sums:
-            out = _on_device(spec, implementation, x, w, **fused)
-            return jax.lax.psum(out, k_axes) if k_axes else out  # over one device, which only changes the type
+    def with_all_of_k(**shards: Any) -> jax.Array:
+        out = _on_device(spec, implementation, **shards)
+        return jax.lax.psum(out, k_axes) if k_axes else out  # over one device, which only changes the type
+
+    def with_part_of_k(x: jax.Array, w: QuantizedWeight, inverse: Any = None, **fused: jax.Array) -> jax.Array:
+        """The kernel sees part of each row and of each sum, so XLA does the norm before it and the rest after."""
         if inverse is not None:
-            x, gain = smoothed("matmul", x, fused["norm"], w)
+            x, gain, w = fold_smoothing("matmul", x, fused["norm"], w)
+            assert gain is not None
             x = round_normalized(x.astype(jnp.float32) * inverse * jnp.broadcast_to(gain, x.shape), x.dtype)
-            w = dataclasses.replace(w, _pre_quant_scale=None)
-        product = _on_device(_Spec(spec.projection, np.dtype(jnp.float32), swiglu=False), implementation, x, w)
+        product = _on_device(spec.before_finishing(), implementation, x, w)
         return _finish(spec, jax.lax.psum(product, k_axes), fused.get("bias"), fused.get("residual"))
 
+    splits_k = meshes.count(mesh, k_axes) > 1
     rows = meshes.row_axes(x, 1, k_axes + n_axes)
-    inverse = inverse_rms(x, spec.projection.eps) if partial_sums and "norm" in fused else None
     return meshes.per_shard(
         mesh,
-        on_shards,
+        with_part_of_k if splits_k else with_all_of_k,
         meshes.spec(*rows, n_axes),
-        x=(x, meshes.spec(*rows, k_axes)),
-        w=(w, weight_specs(w, [k_axes, n_axes])),
-        inverse=(inverse, meshes.spec(*rows)),
-        norm=(fused.get("norm"), meshes.spec(k_axes)),
-        bias=(fused.get("bias"), meshes.spec(n_axes)),
-        residual=(fused.get("residual"), meshes.spec(*rows, n_axes)),
+        x=meshes.Placed(x, meshes.spec(*rows, k_axes)),
+        w=placed(w, [k_axes, n_axes]),
+        inverse=meshes.Placed(inverse_rms(x, spec.eps) if splits_k and "norm" in fused else None, meshes.spec(*rows)),
+        norm=meshes.Placed(fused.get("norm"), meshes.spec(k_axes)),
+        bias=meshes.Placed(fused.get("bias"), meshes.spec(n_axes)),
+        residual=meshes.Placed(fused.get("residual"), meshes.spec(*rows, n_axes)),
     )
 
 
@@ -209,7 +231,7 @@ def matmul(
     Returns:
       `[..., N]`, or `[..., N/2]` with `swiglu`.
     """
-    k, n = matrix_shape("matmul", w)
+    matrix_shape("matmul", w)
     x = checks.operand("matmul: x", x)
     fused = checks.operands("matmul", bias=bias, norm=norm, residual=residual)
     checks.dtype("matmul: x", x.dtype, checks.FLOATS)
@@ -220,8 +242,8 @@ def matmul(
         if implementation == "cuda":
             raise ValueError("matmul: format 'f32' has no kernel; leave implementation out, or quantize the weight")
         implementation = implementation or "xla"
-    spec = _Spec(Projection(w.format, k, n, checks.positive("matmul: eps", eps)), out_dtype, bool(swiglu))
-    _result_shape(spec, x, **fused)
+    spec = _Spec(checks.positive("matmul: eps", eps), out_dtype, bool(swiglu))
+    _contract(spec, x, w, **fused)
     if (mesh := meshes.explicit("matmul", x, w, fused)) is not None:
         return _on_mesh(mesh, spec, implementation, x, w, **fused)
     if is_shard(w, 0) and (fused or swiglu):

@@ -1,20 +1,27 @@
 """What `matmul` and `fused_qkv` share: activations, perhaps normalized, times a packed weight."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
-from jax.typing import ArrayLike
 
 from jax_nvfp4._base import checks, extension
-from jax_nvfp4._formats import FORMATS
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._weight.decode import dense_rows
-from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, wrap
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._weight.decode import unscaled_rows
+from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, global_scale, pre_quant_scale, unsmoothed
+
+OPTIONS: dict[str, type] = {"format": str, "k": int, "n": int, "norm_eps": float, "norm_features": int}
+SCRATCH = ("normalized", "terms")
+
+
+def weight_buffers(prefix: str = "") -> dict[str, Buffer]:
+    """Declares an operand that is a weight without a `pre_quant_scale`."""
+    return {
+        f"{prefix}packed": Buffer(Access.EARLY, bulky=True, frozen=True),
+        f"{prefix}scale": Buffer(Access.EARLY, frozen=True),
+    }
 
 
 def inverse_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -44,66 +51,51 @@ def check_activations(caller: str, x: Any, k: int, n: int) -> None:
         raise ValueError(f"{caller}: x {found} but the weight takes {k} (weight shape {(k, n)}, inputs by outputs)")
 
 
-def smoothed(caller: str, x: jax.Array, norm: ArrayLike | None, w: QuantizedWeight) -> tuple[jax.Array, Any]:
-    """`x` and `norm`, with the weight's `pre_quant_scale` folded into one of them."""
+def check_inputs(caller: str, x: Any, norm: Any, bias: Any, k: int, n: int) -> None:
+    check_activations(caller, x, k, n)
+    checks.floats(f"{caller}: norm", norm, (k,), "one per input")
+    checks.floats(f"{caller}: bias", bias, (n,), "one per output")
+
+
+def fold_smoothing(
+    caller: str, x: jax.Array, norm: jax.Array | None, w: QuantizedWeight
+) -> tuple[jax.Array, jax.Array | None, QuantizedWeight]:
+    """`x`, `norm` and `w`, with the weight's `pre_quant_scale` moved into one of the others. No kernel reads it."""
     check_activations(caller, x, *w.shape)
     check_one_piece(caller, w)
-    factors = frozen(caller, w._pre_quant_scale)
+    factors = frozen(caller, pre_quant_scale(w))
     if factors is None:
-        return x, norm
+        return x, norm, w
     if norm is None:  # in float32, so that the product is neither rounded nor overflows
-        return x.astype(jnp.float32) * jnp.broadcast_to(factors, x.shape), None
-    gain = jnp.asarray(norm)
-    checks.floats(f"{caller}: norm", gain, w.shape[:1], "one per input")
-    return x, gain.astype(jnp.float32) * factors
+        return x.astype(jnp.float32) * jnp.broadcast_to(factors, x.shape), None, unsmoothed(w)
+    checks.floats(f"{caller}: norm", norm, w.shape[:1], "one per input")
+    return x, norm.astype(jnp.float32) * factors, unsmoothed(w)
 
 
-@dataclasses.dataclass(frozen=True)
-class Projection:
-    """What a primitive knows of a product besides its operands."""
+def reference(x: jax.Array, w: QuantizedWeight, norm: jax.Array | None, eps: float) -> jax.Array:
+    """The specification: exact weights, a float32 sum, and then the global scale."""
+    if norm is not None:
+        x = round_normalized(rms_norm(x, norm, eps), x.dtype)
+    rows = unscaled_rows(w)
+    total = jnp.einsum("...k,nk->...n", x.astype(jnp.float32), rows, precision=jax.lax.Precision.HIGHEST)
+    return total * jnp.broadcast_to(global_scale(w), total.shape)
 
-    format: str
-    k: int
-    n: int
-    eps: float
 
-    def check_inputs(self, caller: str, x: Any, norm: Any, bias: Any) -> None:
-        check_activations(caller, x, self.k, self.n)
-        checks.floats(f"{caller}: norm", norm, (self.k,), "one per input")
-        checks.floats(f"{caller}: bias", bias, (self.n,), "one per output")
-
-    def check_leaves(self, caller: str, packed: ShapedArray, scale: ShapedArray) -> None:
-        k, n = self.k, self.n
-        block_n, block_k, words = FORMATS[self.format].block_shape
-        blocks = (-(-n // block_n), -(-k // block_k), words)
-        fits = (packed.shape, packed.dtype, scale.dtype) == (blocks, np.uint32, np.float32)
-        if not fits or scale.shape not in ((), (n,)):
-            raise ValueError(
-                f"{caller}: w's leaves are {packed.str_short()} and {scale.str_short()}, but a {self.format!r} weight "
-                f"of shape {(k, n)} has uint32{list(blocks)} and float32[] or [{n}]; do not cast or reshape the leaves"
-            )
-
-    def reference(self, x: jax.Array, packed: jax.Array, scale: jax.Array, norm: jax.Array | None = None) -> jax.Array:
-        """The specification: exact weights, a float32 sum, and then the global scale."""
-        if norm is not None:
-            x = round_normalized(rms_norm(x, norm, self.eps), x.dtype)
-        rows = dense_rows(wrap(self.format, (self.k, self.n), packed, jnp.ones((), jnp.float32)))
-        total = jnp.einsum("...k,nk->...n", x.astype(jnp.float32), rows, precision=jax.lax.Precision.HIGHEST)
-        return total * jnp.broadcast_to(scale, total.shape)
-
-    def launch(self, x: ShapedArray, norm: ShapedArray | None) -> Launch:
-        zeros = -self.k % 8  # rows are copied 16 bytes at a time
-        rows, k = math.prod(x.shape[:-1]), self.k + zeros
-        fields: dict[str, int | float | str] = {"format": self.format, "k": k, "n": self.n}
-        scratch = {}
-        dtype = x.dtype
-        if norm is not None:
-            fields |= {"eps": self.eps, "features": self.k}
-            scratch["normalized"] = jax.ShapeDtypeStruct((rows, k), jnp.bfloat16)
-            dtype = _normalized_dtype(dtype)
-        if extension.load().activation_terms(self.format, dtype.name) == 2:
-            scratch["terms"] = jax.ShapeDtypeStruct((2 * rows, k), jnp.bfloat16)
-        return Launch(fields, scratch=scratch, padding={"x": zeros, "norm": zeros})
+def launch(x: Any, format: str, n: int, norm: Any, eps: float) -> Launch:
+    """For `n` outputs in all. It has these `OPTIONS` and this `SCRATCH`."""
+    rows, features = math.prod(x.shape[:-1]), x.shape[-1]
+    zeros = -features % 8  # rows are copied 16 bytes at a time
+    k = features + zeros
+    options: dict[str, int | float | str] = {"format": format, "k": k, "n": n}
+    scratch = {}
+    dtype = x.dtype
+    if norm is not None:
+        options |= {"norm_eps": eps, "norm_features": features}
+        scratch["normalized"] = jax.ShapeDtypeStruct((rows, k), jnp.bfloat16)
+        dtype = _normalized_dtype(dtype)
+    if extension.load().activation_terms(format, dtype.name) == 2:  # x enters as the sum of two 16-bit arrays
+        scratch["terms"] = jax.ShapeDtypeStruct((2 * rows, k), jnp.bfloat16)
+    return Launch(options, scratch, padding={"x": zeros, "norm": zeros})
 
 
 def plus(total: jax.Array, addend: jax.Array | None) -> jax.Array:

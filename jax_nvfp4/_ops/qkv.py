@@ -8,118 +8,156 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jax_nvfp4 import _cache
 from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
+from jax_nvfp4._ops import projection
 from jax_nvfp4._ops.matmul import matmul
-from jax_nvfp4._ops.projection import Projection, check_activations, plus, rms_norm, smoothed
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._runtime.primitive import Operation, result_like
-from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, is_shard, matrix_shape, weight_axes, weight_specs
+from jax_nvfp4._ops.projection import check_activations, fold_smoothing, plus, rms_norm, weight_buffers
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._runtime.operation import Operation
+from jax_nvfp4._weight.weight import (
+    QuantizedWeight,
+    check_one_piece,
+    is_shard,
+    matrix_shape,
+    pre_quant_scale,
+    weight_axes,
+    weight_specs,
+)
 
-_KINDS = ("q", "k", "v")
+_LARGEST_E4M3 = 448
 
 
 @dataclasses.dataclass(frozen=True)
 class _Spec:
-    """The operands are `x` with `packed` and `scale`, or `x` with those of `wq_`, `wk_` and `wv_`. Where there is no
-    `projection`, they are `q_projected`, `k_projected` and `v_projected` instead."""
-
-    projection: Projection | None
     q_heads: int
     q_dtype: np.dtype
     eps: float
 
-    def widths(self, cache: Any) -> list[int]:
-        *_, kv_heads, head_dim = cache.shape
+    def widths(self, cache: PagedKVCache) -> list[int]:
+        """The outputs of Q, K and V."""
+        *_, kv_heads, head_dim = cache.k.shape
         return [self.q_heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-
-    def weights(self, operands: dict[str, Any]) -> list[tuple[Projection, Any, Any]]:
-        assert self.projection
-        if "packed" in operands:
-            return [(self.projection, operands["packed"], operands["scale"])]
-        return [
-            (dataclasses.replace(self.projection, n=n), operands[f"w{kind}_packed"], operands[f"w{kind}_scale"])
-            for kind, n in zip(_KINDS, self.widths(operands["k"]), strict=True)
-        ]
-
-
-def _contract(spec: _Spec, **operands: ShapedArray) -> list[ShapedArray]:
-    k, v, slots = operands["k"], operands["v"], operands["slots"]
-    _cache.check_leaves("fused_qkv", k, v, operands["k_scale"], operands["v_scale"])
-    x = operands["x" if spec.projection else "q_projected"]
-    if spec.projection:
-        spec.projection.check_inputs("fused_qkv", x, operands.get("norm"), operands.get("bias"))
-        for projection, packed, scale in spec.weights(operands):
-            projection.check_leaves("fused_qkv", packed, scale)
-    rows, head_dim = x.shape[:-1], k.shape[-1]
-    checks.dtype("fused_qkv: slots", slots.dtype, [jnp.int32, jnp.int64])
-    if slots.shape != rows:
-        raise ValueError(f"fused_qkv: slots has shape {slots.shape}; it must be {rows}, one per row of x")
-    for name in ("q_norm", "k_norm"):
-        checks.floats(f"fused_qkv: {name}", operands.get(name), (head_dim,), "the cache's head_dim")
-    for name in ("cos", "sin"):
-        checks.floats(
-            f"fused_qkv: rope's {name}", operands.get(name), (*rows, head_dim // 2), "head_dim / 2 for each row of x"
-        )
-    return [result_like(x, (*rows, spec.q_heads, head_dim), spec.q_dtype), k, v]
-
-
-def _reference(spec: _Spec, **operands: jax.Array) -> list[jax.Array]:
-    cache, slots = operands["k"], operands["slots"]
-    if spec.projection:
-        x, norm = operands["x"], operands.get("norm")
-        parts = [projection.reference(x, packed, scale, norm) for projection, packed, scale in spec.weights(operands)]
-        projected = _split(plus(jnp.concatenate(parts, axis=-1), operands.get("bias")), spec.widths(cache))
-    else:
-        projected = [operands[f"{kind}_projected"] for kind in _KINDS]
-
-    results = []
-    for kind, flat in zip(_KINDS, projected, strict=True):
-        y = flat.reshape(*slots.shape, flat.shape[-1] // cache.shape[-1], cache.shape[-1])
-        if f"{kind}_norm" in operands:
-            y = rms_norm(y, operands[f"{kind}_norm"], spec.eps)
-        if "cos" in operands and kind != "v":
-            cos, sin = (operands[name][..., None, :].astype(jnp.float32) for name in ("cos", "sin"))
-            low, high = jnp.split(y, 2, axis=-1)
-            y = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-        y /= operands.get(f"{kind}_scale", 1)
-        dtype = spec.q_dtype if kind == "q" else cache.dtype
-        y = (jnp.clip(y, -448, 448) if dtype == jnp.float8_e4m3fn else y).astype(dtype)
-        if kind != "q":
-            pages, page_size = cache.shape[:2]
-            inside = jnp.where((slots >= 0) & (slots < pages * page_size), slots, pages * page_size)
-            y = operands[kind].at[inside // page_size, inside % page_size].set(y, mode="drop")
-        results.append(y)
-    return results
-
-
-def _launch(spec: _Spec, **operands: ShapedArray) -> Launch:
-    launch = Launch({})
-    if spec.projection:
-        launch = spec.projection.launch(operands["x"], operands.get("norm"))
-        # For a GPU or a format that takes a second launch.
-        rows = jax.core.min_dim(math.prod(operands["slots"].shape), extension.load().PROJECTED_ROWS)
-        projected = jax.ShapeDtypeStruct((rows, spec.projection.n), jnp.float32)
-        launch = dataclasses.replace(launch, scratch={**launch.scratch, "projected": projected})
-    *_, kv_heads, head_dim = operands["k"].shape
-    fields = {**launch.fields, "q_heads": spec.q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "eps": spec.eps}
-    return dataclasses.replace(
-        launch, fields=fields, results=("q_out", "k_out", "v_out"), updates={"k_out": "k", "v_out": "v"}
-    )
-
-
-_FUSED_QKV = Operation("fused_qkv", _contract, _reference, _launch, rows=frozenset())
 
 
 def _split(array: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
     return jnp.split(array, np.cumsum(widths)[:-1], axis=-1)
 
 
+def _weights(operands: dict[str, Any]) -> Sequence[QuantizedWeight]:
+    return [operands["joined"]] if "joined" in operands else operands["separate"]
+
+
+def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> list[jax.ShapeDtypeStruct]:
+    _cache.check_leaves("fused_qkv", cache)
+    if "x" in operands:
+        x, k, n = operands["x"], _weights(operands)[0].shape[0], sum(spec.widths(cache))
+        projection.check_inputs("fused_qkv", x, operands.get("norm"), operands.get("bias"), k, n)
+        rows = x.shape[:-1]
+    else:
+        rows = operands["projected"][0].shape[:-1]
+    head_dim = cache.k.shape[-1]
+    checks.dtype("fused_qkv: slots", slots.dtype, [jnp.int32, jnp.int64])
+    if slots.shape != rows:
+        raise ValueError(f"fused_qkv: slots has shape {slots.shape}; it must be {rows}, one per row of x")
+    for name in ("q_norm", "k_norm"):
+        checks.floats(f"fused_qkv: {name}", operands.get(name), (head_dim,), "the cache's head_dim")
+    for name, table in zip(("cos", "sin"), operands.get("rope", ()), strict=False):
+        checks.floats(f"fused_qkv: rope's {name}", table, (*rows, head_dim // 2), "head_dim / 2 for each row of x")
+    pages = jax.ShapeDtypeStruct(cache.k.shape, cache.k.dtype)
+    return [jax.ShapeDtypeStruct((*rows, spec.q_heads, head_dim), spec.q_dtype), pages, pages]
+
+
+def _rotated(heads: jax.Array, rope: Sequence[jax.Array]) -> jax.Array:
+    cos, sin = (table[..., None, :] for table in rope)
+    low, high = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+def _rounded(heads: jax.Array, scale: ArrayLike, dtype: np.dtype) -> jax.Array:
+    heads = heads / scale
+    if dtype == jnp.float8_e4m3fn:  # whose cast gives NaN on overflow
+        heads = jnp.clip(heads, -_LARGEST_E4M3, _LARGEST_E4M3)
+    return heads.astype(dtype)
+
+
+def _stored(pages: jax.Array, slots: jax.Array, heads: jax.Array) -> jax.Array:
+    count, page_size = pages.shape[:2]
+    capacity = count * page_size
+    slots = jnp.where((slots >= 0) & (slots < capacity), slots, capacity)  # a negative index would wrap, not drop
+    return pages.at[slots // page_size, slots % page_size].set(heads, mode="drop")
+
+
+def _reference(spec: _Spec, cache: PagedKVCache, slots: jax.Array, **operands: Any) -> list[jax.Array]:
+    if "x" in operands:
+        parts = [projection.reference(operands["x"], w, operands.get("norm"), spec.eps) for w in _weights(operands)]
+        projected = _split(plus(jnp.concatenate(parts, axis=-1), operands.get("bias")), spec.widths(cache))
+    else:
+        projected = operands["projected"]
+    head_dim = cache.k.shape[-1]
+    q, k, v = (flat.reshape(*slots.shape, flat.shape[-1] // head_dim, head_dim) for flat in projected)
+    if "q_norm" in operands:
+        q = rms_norm(q, operands["q_norm"], spec.eps)
+    if "k_norm" in operands:
+        k = rms_norm(k, operands["k_norm"], spec.eps)
+    if "rope" in operands:
+        q, k = _rotated(q, operands["rope"]), _rotated(k, operands["rope"])
+    return [
+        _rounded(q, operands.get("q_scale", 1), spec.q_dtype),
+        _stored(cache.k, slots, _rounded(k, cache.k_scale, cache.k.dtype)),
+        _stored(cache.v, slots, _rounded(v, cache.v_scale, cache.v.dtype)),
+    ]
+
+
+def _launch(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> Launch:
+    *_, kv_heads, head_dim = cache.k.shape
+    options = {"q_heads": spec.q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "eps": spec.eps}
+    if "x" not in operands:
+        return Launch(options)
+    n = sum(spec.widths(cache))
+    product = projection.launch(operands["x"], _weights(operands)[0].format, n, operands.get("norm"), spec.eps)
+    # Where a GPU or a format takes a second launch for the heads, the first leaves its sums here, some rows at a time.
+    rows = jax.core.min_dim(math.prod(slots.shape), extension.load().PROJECTED_ROWS)
+    scratch = {**product.scratch, "projected": jax.ShapeDtypeStruct((rows, n), jnp.float32)}
+    return Launch({**product.options, **options}, scratch, product.padding)
+
+
+_FUSED_QKV = Operation(
+    name="fused_qkv",
+    operands={
+        # A call has `x` with one `joined` weight or three `separate` ones, or else it has Q, K and V `projected`.
+        "x": Buffer(Access.AWAITED),
+        "joined": weight_buffers(),
+        "separate": weight_buffers("wq_") | weight_buffers("wk_") | weight_buffers("wv_"),
+        "norm": Buffer(Access.EARLY),
+        "bias": Buffer(Access.EARLY),
+        "projected": dict.fromkeys(("q_projected", "k_projected", "v_projected"), Buffer(Access.AWAITED)),
+        "cache": {
+            "k": Buffer(Access.UPDATED, result="k_out", bulky=True),
+            "v": Buffer(Access.UPDATED, result="v_out", bulky=True),
+            "k_scale": Buffer(Access.EARLY),
+            "v_scale": Buffer(Access.EARLY),
+        },
+        "slots": Buffer(Access.EARLY),
+        "q_norm": Buffer(Access.EARLY),
+        "k_norm": Buffer(Access.EARLY),
+        "rope": {"cos": Buffer(Access.EARLY), "sin": Buffer(Access.EARLY)},
+        "q_scale": Buffer(Access.EARLY),
+    },
+    results=("q_out", "k_out", "v_out"),
+    options={**projection.OPTIONS, "q_heads": int, "kv_heads": int, "head_dim": int, "eps": float},
+    scratch=(*projection.SCRATCH, "projected"),
+    contract=_contract,
+    reference=_reference,
+    launch=_launch,
+)
+
+
 def _q_heads(weights: Sequence[QuantizedWeight], kv_heads: int, head_dim: int) -> int:
+    """How many Q heads the weights have, if their shapes fit the cache."""
     names = ["w"] if len(weights) == 1 else ["wq", "wk", "wv"]
     shapes = [matrix_shape("fused_qkv", w, name) for w, name in zip(weights, names, strict=True)]
     width = kv_heads * head_dim
@@ -137,34 +175,40 @@ def _q_heads(weights: Sequence[QuantizedWeight], kv_heads: int, head_dim: int) -
     return q_width // head_dim
 
 
+def _one_kernel_reads(weights: Sequence[QuantizedWeight]) -> bool:
+    """Whether they have one format, which has a kernel, and take the same activations."""
+    first = weights[0]
+    if first.format == "f32":
+        return False
+    return len(weights) == 1 or all(w.format == first.format and pre_quant_scale(w) is None for w in weights)
+
+
 def _on_device(
     spec: _Spec,
     implementation: str | None,
-    x: jax.Array,
     weights: Sequence[QuantizedWeight],
+    x: jax.Array,
     norm: jax.Array | None = None,
     bias: jax.Array | None = None,
-    **operands: Any,
+    **for_heads: Any,
 ) -> list[jax.Array]:
-    first, widths = weights[0], spec.widths(operands["k"])
-    for one in weights:
-        check_one_piece("fused_qkv", one)
-    alike = len(weights) == 1 or all(w.format == first.format and w._pre_quant_scale is None for w in weights)
-    if alike and first.format != "f32":
-        spec = dataclasses.replace(spec, projection=Projection(first.format, first.shape[0], sum(widths), spec.eps))
-        operands["x"], operands["norm"] = smoothed("fused_qkv", x, norm, first)
-        operands["bias"] = bias
-        for prefix, one in zip([""] if len(weights) == 1 else ["wq_", "wk_", "wv_"], weights, strict=True):
-            operands[f"{prefix}packed"], operands[f"{prefix}scale"] = one._packed, one._scale
-    else:
-        biases = [None] * len(weights) if bias is None else _split(bias, [one.shape[1] for one in weights])
-        parts = [
-            matmul(x, one, bias=own, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation)
-            for one, own in zip(weights, biases, strict=True)
-        ]
-        for kind, part in zip(_KINDS, _split(parts[0], widths) if len(parts) == 1 else parts, strict=True):
-            operands[f"{kind}_projected"] = part
-    return _FUSED_QKV(spec, implementation, **operands)
+    for w in weights:
+        check_one_piece("fused_qkv", w)
+    if _one_kernel_reads(weights):
+        x, norm, first = fold_smoothing("fused_qkv", x, norm, weights[0])
+        joined, separate = (first, None) if len(weights) == 1 else (None, tuple(weights))
+        return _FUSED_QKV(
+            spec, implementation, x=x, joined=joined, separate=separate, norm=norm, bias=bias, **for_heads
+        )
+
+    biases = [None] * len(weights) if bias is None else _split(bias, [w.shape[1] for w in weights])
+    projected = [
+        matmul(x, w, bias=part, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation)
+        for w, part in zip(weights, biases, strict=True)
+    ]
+    if len(weights) == 1:
+        projected = _split(projected[0], spec.widths(for_heads["cache"]))
+    return _FUSED_QKV(spec, implementation, projected=tuple(projected), **for_heads)
 
 
 def _badly_split(found: str) -> ValueError:
@@ -176,33 +220,65 @@ def _badly_split(found: str) -> ValueError:
 
 
 def _on_mesh(
-    mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, weights: list[QuantizedWeight], **operands: jax.Array
+    mesh: meshes.AnyMesh,
+    spec: _Spec,
+    implementation: str | None,
+    weights: list[QuantizedWeight],
+    cache: PagedKVCache,
+    bias: jax.Array | None = None,
+    **replicated: Any,
 ) -> list[jax.Array]:
     """Every copy of a page must get every row, so rows are not split."""
-    heads = _cache.head_axes("fused_qkv", operands["k"], operands["v"])
-    count = meshes.count(mesh, heads)
+    heads = _cache.head_axes("fused_qkv", cache)
+    count, is_joined = meshes.count(mesh, heads), len(weights) == 1
     for w in weights:
-        if weight_axes(w) != [(), heads] or (len(weights) == 1 and count > 1):
+        if weight_axes(w) != [(), heads] or (is_joined and count > 1):
             raise _badly_split(
-                f"{'w' if len(weights) == 1 else 'a weight'} is split as {meshes.spec(*weight_axes(w))}, and the "
+                f"{'w' if is_joined else 'a weight'} is split as {meshes.spec(*weight_axes(w))}, and the "
                 f"cache as {meshes.spec((), (), heads)}"
             )
-    bias = operands.pop("bias", None)
-    biases = None if bias is None else _split(meshes.moved(mesh, bias, meshes.spec()), spec.widths(operands["k"]))
+    # Each device needs its own part of Q's bias, of K's and of V's.
+    biases = None if bias is None else _split(meshes.moved(mesh, bias, meshes.spec()), spec.widths(cache))
 
     def on_shards(biases: Sequence[jax.Array] = (), **shards: Any) -> list[jax.Array]:
         own = dataclasses.replace(spec, q_heads=spec.q_heads // count)
         return _on_device(own, implementation, bias=jnp.concatenate(biases) if biases else None, **shards)
 
+    rows = [()] * (replicated["x"].ndim - 1)
     pages = meshes.spec((), (), heads)
     return meshes.per_shard(
         mesh,
         on_shards,
-        [meshes.spec(*[()] * (operands["x"].ndim - 1), heads), pages, pages],
-        weights=(weights, [weight_specs(w, [(), heads]) for w in weights]),
-        biases=(biases, meshes.spec(heads)),
-        **{name: (array, pages if name in ("k", "v") else meshes.spec()) for name, array in operands.items()},
+        [meshes.spec(*rows, heads), pages, pages],
+        weights=meshes.Placed(weights, [weight_specs(w, [(), heads]) for w in weights], bulky=True),
+        cache=_cache.placed(cache, heads),
+        biases=meshes.Placed(biases, meshes.spec(heads)),
+        **{name: meshes.Placed(tree, meshes.spec()) for name, tree in replicated.items()},
     )
+
+
+def _as_weights(w: Any) -> list[QuantizedWeight]:
+    """The argument `w` as a list of one weight or three. None may be a shard that lacks part of a device's heads."""
+    if isinstance(w, Sequence) and len(w) != 3:
+        raise ValueError(f"fused_qkv: w has {len(w)} items; it must be one weight, or (wq, wk, wv)")
+    weights = list(w) if isinstance(w, Sequence) else [w]
+    for one in weights:
+        if isinstance(one, QuantizedWeight) and is_shard(one, 0):
+            raise _badly_split("w is one shard of a weight split by inputs")
+    if isinstance(w, QuantizedWeight) and is_shard(w, 1):
+        raise _badly_split("w is one shard of a joined weight")
+    return weights
+
+
+def _as_rope(rope: Any) -> tuple[jax.Array, ...]:
+    if not isinstance(rope, Sequence) or len(rope) != 2:
+        raise TypeError(f"fused_qkv: rope is a {type(rope).__name__}; it must be a tuple of two arrays, (cos, sin)")
+    tables = []
+    for name, value in zip(("cos", "sin"), rope, strict=True):
+        table = checks.operand(f"fused_qkv: rope's {name}", value)
+        checks.dtype(f"fused_qkv: rope's {name}", table.dtype, checks.FLOATS)
+        tables.append(table.astype(jnp.float32))
+    return tuple(tables)
 
 
 def fused_qkv(
@@ -240,36 +316,24 @@ def fused_qkv(
       Q as `[..., q_heads, head_dim]`, in `x`'s dtype or E4M3; and the updated cache.
     """
     x = checks.operand("fused_qkv: x", x)
-    operands: dict[str, Any] = _cache.leaves("fused_qkv", cache)
-    if isinstance(w, Sequence) and len(w) != 3:
-        raise ValueError(f"fused_qkv: w has {len(w)} items; it must be one weight, or (wq, wk, wv)")
-    weights = list(w) if isinstance(w, Sequence) else [w]
-    for one in weights:
-        if isinstance(one, QuantizedWeight) and (is_shard(one, 0) or (is_shard(one, 1) and len(weights) == 1)):
-            raise _badly_split(
-                f"w is one shard of a {'weight split by inputs' if is_shard(one, 0) else 'joined weight'}"
-            )
-    q_heads = _q_heads(weights, *operands["k"].shape[2:])
+    operands: dict[str, Any] = {"x": x, "cache": _cache.operand("fused_qkv", cache)}
+    weights = _as_weights(w)
+    q_heads = _q_heads(weights, *operands["cache"].k.shape[2:])
     if rope is not None:
-        if not isinstance(rope, Sequence) or len(rope) != 2:
-            raise TypeError(f"fused_qkv: rope is a {type(rope).__name__}; it must be a tuple of two arrays, (cos, sin)")
-        for name, value in zip(("cos", "sin"), rope, strict=True):
-            part = checks.operand(f"fused_qkv: rope's {name}", value)
-            checks.dtype(f"fused_qkv: rope's {name}", part.dtype, checks.FLOATS)
-            operands[name] = part.astype(jnp.float32)
+        operands["rope"] = _as_rope(rope)
     if q_scale is not None:
         operands["q_scale"] = checks.scale("fused_qkv: q_scale", q_scale)
-    eps = checks.positive("fused_qkv: eps", eps)
-    spec = _Spec(None, q_heads, np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn), eps)
+    q_dtype = np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn)
+    spec = _Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps))
 
-    k, n = weights[0].shape[0], sum(spec.widths(operands["k"]))
+    k, n = weights[0].shape[0], sum(spec.widths(operands["cache"]))
     check_activations("fused_qkv", x, k, n)
-    operands["slots"] = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
-    operands = checks.operands("fused_qkv", **operands, x=x, bias=bias, norm=norm, q_norm=q_norm, k_norm=k_norm)
+    slots = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
+    operands |= checks.operands("fused_qkv", slots=slots, bias=bias, norm=norm, q_norm=q_norm, k_norm=k_norm)
     checks.floats("fused_qkv: bias", operands.get("bias"), (n,), "one per output")
 
     if (mesh := meshes.explicit("fused_qkv", operands, weights)) is not None:
         q, keys, values = _on_mesh(mesh, spec, implementation, weights, **operands)
     else:
-        q, keys, values = _on_device(spec, implementation, weights=weights, **operands)
+        q, keys, values = _on_device(spec, implementation, weights, **operands)
     return q, dataclasses.replace(cache, k=keys, v=values)

@@ -1,33 +1,36 @@
 """`log_softmax`, whose sum has one order. XLA's own picks its order by the number of rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jax_nvfp4._base import checks, meshes
-from jax_nvfp4._runtime.custom_call import Launch
-from jax_nvfp4._runtime.primitive import Operation, result_like
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
+from jax_nvfp4._runtime.operation import Operation
 
 
-def _contract(spec: None, x: ShapedArray) -> list[ShapedArray]:
+def _contract(spec: None, x: Any) -> list[jax.ShapeDtypeStruct]:
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"log_softmax: logits has shape {x.shape}; its last axis must hold at least one")
-    return [result_like(x, (*x.shape[:-1], 1), x.dtype)]
+    return [jax.ShapeDtypeStruct((*x.shape[:-1], 1), x.dtype)]
 
 
-def _tangent(spec: None, _: str | None, operands: dict, moving: dict, out: jax.Array) -> jax.Array:
+def _jvp(spec: None, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
     """d logsumexp(x) = softmax(x) . dx"""
-    return (jnp.exp(operands["x"] - out) * moving["x"]).sum(axis=-1, keepdims=True)
+    (out,) = _LOGSUMEXP(spec, implementation, **operands)
+    return [out], [(jnp.exp(operands["x"] - out) * tangents["x"]).sum(axis=-1, keepdims=True)]
 
 
-_LOGSUMEXP = Operation(
-    "logsumexp",
-    _contract,
+_LOGSUMEXP: Operation = Operation(
+    name="logsumexp",
+    operands={"x": Buffer(Access.AWAITED, rows=True)},
+    options={"length": int},
+    contract=_contract,
     reference=lambda spec, x: [jax.nn.logsumexp(x, axis=-1, keepdims=True)],
     launch=lambda spec, x: Launch({"length": x.shape[-1]}),
-    rows=frozenset({"x"}),
-    tangent=_tangent,
+    jvp=_jvp,
 )
 
 
@@ -43,4 +46,4 @@ def log_softmax(logits: ArrayLike, *, implementation: str | None = None) -> jax.
     if (mesh := meshes.explicit("log_softmax", x)) is None:
         return x - logsumexp(x)
     whole_rows = meshes.spec(*meshes.axes(x)[:-1])
-    return x - meshes.per_shard(mesh, logsumexp, whole_rows, x=(x, whole_rows))
+    return x - meshes.per_shard(mesh, logsumexp, whole_rows, x=meshes.Placed(x, whole_rows))

@@ -1,12 +1,13 @@
 """`chain`: consecutive operations in one custom call, so that each kernel starts while the last one ends.
 
-The function is traced, and then replayed with its operations gathered into *runs*. A run becomes one primitive.
-Everything else, collectives and effects included, is replayed as it was, so JAX transforms it as it always does.
+The function is traced, and its equations are cut into groups, which are then replayed in order. A group of *steps*,
+our operations and the reshapes between them, becomes one primitive. Every other equation, collectives and effects
+included, is replayed as it was, so JAX transforms it as it always does.
 """
 
 import dataclasses
+import enum
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,6 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax_nvfp4._base import meshes
 from jax_nvfp4._runtime import primitive
 from jax_nvfp4._runtime.custom_call import CustomCalls, Pending, Value
+from jax_nvfp4._runtime.equations import is_step, is_step_per_shard, is_view, shard_body, shard_shape
+from jax_nvfp4._runtime.operation import OPERATIONS
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -34,22 +37,31 @@ def _read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
     return [_constant(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
 
-def _plainly(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
+def _evaluate(body: ClosedJaxpr, operands: Sequence[Any], apply: Callable[[Any, list[Any]], list[Any]]) -> list[Any]:
+    """The results of `body`, where `apply(equation, inputs)` gives those of each equation."""
+    values = dict(zip(body.jaxpr.invars, operands, strict=True))
+    for equation in body.jaxpr.eqns:
+        values.update(zip(equation.outvars, apply(equation, _read(values, equation.invars)), strict=True))
+    return _read(values, body.jaxpr.outvars)
+
+
+# The primitive. Its `body` holds only steps and views of their results.
+
+
+def _unchained(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
     return jaxpr_as_fun(body)(*operands)
 
 
 def _on_cuda(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
     calls = CustomCalls()
-    values: dict[Any, Value] = dict(zip(body.jaxpr.invars, operands, strict=True))
-    for equation in body.jaxpr.eqns:
-        inputs, params = _read(values, equation.invars), equation.params
-        if operation := primitive.OPERATIONS.get(equation.primitive):
-            outputs = operation.add_step(calls, params["spec"], dict(zip(params["names"], inputs, strict=True)))
-        else:
-            assert isinstance(inputs[0], Pending)
-            outputs = [dataclasses.replace(inputs[0], shape=equation.outvars[0].aval.shape)]
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [calls.array(value) for value in _read(values, body.jaxpr.outvars)]
+
+    def apply(equation: Any, inputs: list[Value]) -> list[Pending]:
+        if is_step(equation):
+            return OPERATIONS[equation.primitive].add_step(calls, equation.params["call"], inputs)
+        assert isinstance(inputs[0], Pending)
+        return [dataclasses.replace(inputs[0], shape=equation.outvars[0].aval.shape)]
+
+    return [calls.array(result) for result in _evaluate(body, operands, apply)]
 
 
 def _reached(body: ClosedJaxpr, marked: Sequence[bool]) -> list[bool]:
@@ -68,132 +80,106 @@ def _batch(
     return chain(jax.vmap(jaxpr_as_fun(body), tuple(axes), out_axes))(*operands), out_axes
 
 
+def _jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], *, body: ClosedJaxpr
+) -> tuple[list[jax.Array], list[Any]]:
+    reached = _reached(body, [not primitive.is_zero(tangent) for tangent in tangents])
+    return primitive.jvp_of(jaxpr_as_fun(body), operands, tangents, reached)
+
+
 _chain_p = primitive.declare(
     "chain",
     abstract=lambda *_, body: body.out_avals,
     on_cuda=_on_cuda,
-    elsewhere=_plainly,
+    elsewhere=_unchained,
     batch=_batch,
-    jvp=lambda operands, tangents, body: primitive.jvp_of(
-        jaxpr_as_fun(body), functools.partial(_reached, body), operands, tangents
-    ),
+    jvp=_jvp,
     transpose=lambda cotangents, *operands, body: primitive.transpose_of(jaxpr_as_fun(body), cotangents, operands),
 )
 
 
-def _is_step(equation: JaxprEqn) -> bool:
-    operation = primitive.OPERATIONS.get(equation.primitive)
-    return bool(operation and operation.launch and equation.params["implementation"] != "xla")
+# Cutting a trace into groups, and replaying them.
 
 
-def _splits(aval: Any) -> list[tuple[int, meshes.Axes]]:
-    """Where in the flattened array the splits fall."""
-    return [(math.prod(aval.shape[:i]), split) for i, split in enumerate(meshes.axes(aval)) if split]
+class _Kind(enum.Enum):
+    STEPS = enum.auto()
+    STEPS_PER_SHARD = enum.auto()  # on an explicit mesh, each step is inside a `shard_map` of its own
+    OTHER = enum.auto()  # a single equation
 
 
-def _is_view(equation: Any) -> bool:
-    """Whether the result is the operand's own bytes, on every device."""
-    name, params = equation.primitive.name, equation.params
-    if name not in ("reshape", "squeeze", "broadcast_in_dim", "pvary") or (name == "reshape" and params["dimensions"]):
-        return False
-    before, after = equation.invars[0].aval, equation.outvars[0].aval
-    order = list(params.get("broadcast_dimensions", ()))
-    same_size = math.prod(before.shape) == math.prod(after.shape)
-    return same_size and order == sorted(order) and _splits(before) == _splits(after)
+@dataclasses.dataclass
+class _Group:
+    kind: _Kind
+    equations: list[JaxprEqn]
 
 
-def _shard_shape(aval: Any) -> tuple[int, ...]:
-    counts = [meshes.count(aval.sharding.mesh, split) for split in meshes.axes(aval)]
-    return tuple(size // count for size, count in zip(aval.shape, counts, strict=True))
+def _kind(equation: JaxprEqn) -> _Kind:
+    if is_step(equation):
+        return _Kind.STEPS
+    return _Kind.STEPS_PER_SHARD if is_step_per_shard(equation) else _Kind.OTHER
 
 
-def _shard_body(equation: JaxprEqn) -> Jaxpr:
-    """What a `shard_map` runs, without the `checkpoint` that `per_shard` puts round a nested one."""
-    body = equation.params["jaxpr"]
-    if equation.params["mesh"].manual_axes and len(body.eqns) == 1:
-        only = body.eqns[0]
-        if "prevent_cse" in only.params and (only.invars, only.outvars) == (body.invars, body.outvars):
-            return only.params["jaxpr"]
-    return body
+def _groups(equations: Sequence[JaxprEqn]) -> list[_Group]:
+    """The equations in groups, in an order in which they can run. A group of steps stays open as long as it can."""
+    groups: list[_Group] = []
+    open_results: set[Any] = set()  # of the last group, while it is open to more steps
+    for equation in equations:
+        kind = _kind(equation)
+        needs_open_group = not open_results.isdisjoint(_variables(equation.invars))
+        if open_results and (kind is groups[-1].kind or (needs_open_group and is_view(equation))):
+            groups[-1].equations.append(equation)
+            open_results.update(equation.outvars)
+        elif open_results and kind is _Kind.OTHER and not needs_open_group:
+            groups.insert(-1, _Group(kind, [equation]))  # XLA can do it first, so the open group goes on
+        else:
+            groups.append(_Group(kind, [equation]))
+            open_results = set() if kind is _Kind.OTHER else set(equation.outvars)
+    return groups
 
 
-def _is_shard_of(inside: Any, outside: Any) -> bool:
-    varying = outside.manual_axis_type.varying.union(*meshes.axes(outside))
-    return (inside.shape, inside.manual_axis_type.varying) == (_shard_shape(outside), varying)
+def _bodies(groups: Sequence[_Group], whole: Jaxpr) -> list[ClosedJaxpr]:
+    """Each group as a function, whose results are those that a later group or the caller needs."""
+    bodies = []
+    needed = set(_variables(whole.outvars))
+    for group in reversed(groups):
+        # Dictionaries serve as sets that keep their order.
+        made = dict.fromkeys(variable for equation in group.equations for variable in equation.outvars)
+        read = dict.fromkeys(variable for equation in group.equations for variable in _variables(equation.invars))
+        inputs = [variable for variable in read if variable not in made]
+        outputs = [variable for variable in made if variable in needed]
+        jaxpr = Jaxpr([], inputs, outputs, group.equations, debug_info=whole.debug_info.with_unknown_names())
+        bodies.append(ClosedJaxpr(jaxpr, []))
+        needed.update(inputs)
+    return bodies[::-1]
 
 
-def _is_step_per_shard(equation: JaxprEqn) -> bool:
-    """Whether it is what an operation becomes on an explicit mesh: a `shard_map` that takes its specs from types."""
-    params = equation.params
-    if equation.primitive.name != "shard_map" or not params["check_vma"] or meshes.automatic(params["mesh"]):
-        return False
-    inner = _shard_body(equation)
-    pairs = zip([*inner.invars, *inner.outvars], [*equation.invars, *equation.outvars], strict=True)
-    return any(map(_is_step, inner.eqns)) and all(_is_shard_of(inside.aval, outside.aval) for inside, outside in pairs)
-
-
-def _bind_steps(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
-    several = sum(map(_is_step, body.jaxpr.eqns)) > 1
-    return _chain_p.bind(*operands, body=body) if several else _plainly(*operands, body=body)
-
-
-def _bind_steps_per_shard(*operands: jax.Array, body: ClosedJaxpr) -> list[jax.Array]:
+def _chain_per_shard(body: ClosedJaxpr, operands: list[jax.Array]) -> list[jax.Array]:
     """Makes one `shard_map` of several, and chains what is in it."""
 
-    def on_shards(shards: Sequence[jax.Array]) -> list[jax.Array]:
-        values = dict(zip(body.jaxpr.invars, shards, strict=True))
-        for equation in body.jaxpr.eqns:
-            inputs = _read(values, equation.invars)
-            if _is_view(equation):
-                outputs = [inputs[0].reshape(_shard_shape(equation.outvars[0].aval))]
-            else:
-                outputs = _plainly(*inputs, body=ClosedJaxpr(_shard_body(equation), []))
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return _read(values, body.jaxpr.outvars)
+    def apply(equation: Any, shards: list[jax.Array]) -> list[jax.Array]:
+        if is_view(equation):
+            return [shards[0].reshape(shard_shape(equation.outvars[0].aval))]
+        return _unchained(*shards, body=ClosedJaxpr(shard_body(equation), []))
 
     in_specs, out_specs = ([aval.sharding.spec for aval in avals] for avals in (body.in_avals, body.out_avals))
     mesh = body.jaxpr.eqns[0].params["mesh"]
-    return meshes.per_shard(mesh, chain(on_shards), out_specs, shards=(list(operands), in_specs))
-
-
-def _runs(equations: Sequence[JaxprEqn]) -> list[tuple[Callable[..., list[jax.Array]], list[JaxprEqn]]]:
-    """The equations in groups, each with the function that binds it. A run ends as late as it can."""
-    groups = []
-    run: list[JaxprEqn] = []
-    pending: set[Any] = set()
-    current: Callable[..., list[jax.Array]] = _bind_steps
-    for equation in equations:
-        waits = bool(pending.intersection(_variables(equation.invars)))
-        binder = _bind_steps if _is_step(equation) else _bind_steps_per_shard if _is_step_per_shard(equation) else None
-        bind = current if waits and _is_view(equation) else binder
-        if run and bind is not current and (waits or bind):
-            groups.append((current, run))
-            run, pending = [], set()
-        if bind:
-            current = bind
-            run.append(equation)
-            pending.update(equation.outvars)
-        else:
-            groups.append((_plainly, [equation]))
-    return [*groups, (current, run)] if run else groups
+    on_shards = chain(lambda shards: _evaluate(body, shards, apply))
+    return meshes.per_shard(mesh, on_shards, out_specs, shards=meshes.Placed(operands, in_specs))
 
 
 def _replay(traced: ClosedJaxpr) -> list[jax.Array]:
-    jaxpr = traced.jaxpr
-    groups = []
-    needed = set(_variables(jaxpr.outvars))
-    for bind, equations in reversed(_runs(jaxpr.eqns)):
-        made = dict.fromkeys(variable for equation in equations for variable in equation.outvars)
-        read = dict.fromkeys(variable for equation in equations for variable in _variables(equation.invars))
-        inputs = [variable for variable in read if variable not in made]
-        outputs = [variable for variable in made if variable in needed]
-        groups.append((bind, Jaxpr([], inputs, outputs, equations, debug_info=jaxpr.debug_info.with_unknown_names())))
-        needed.update(inputs)
-
-    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-    for bind, body in reversed(groups):
-        values.update(zip(body.outvars, bind(*_read(values, body.invars), body=ClosedJaxpr(body, [])), strict=True))
-    return [jnp.asarray(value) for value in _read(values, jaxpr.outvars)]
+    values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
+    groups = _groups(traced.jaxpr.eqns)
+    for group, body in zip(groups, _bodies(groups, traced.jaxpr), strict=True):
+        operands = _read(values, body.jaxpr.invars)
+        if group.kind is _Kind.STEPS_PER_SHARD:
+            results = _chain_per_shard(body, operands)
+        elif sum(map(is_step, group.equations)) > 1:
+            results = _chain_p.bind(*operands, body=body)
+        else:
+            results = _unchained(*operands, body=body)
+        values.update(zip(body.jaxpr.outvars, results, strict=True))
+    return [jnp.asarray(value) for value in _read(values, traced.jaxpr.outvars)]
 
 
 def chain(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,4 +1,8 @@
-"""Puts the launches of one or several operations into a custom call. `cc/steps/step.h` reads what this writes."""
+"""Puts the steps of one or several operations into a custom call. `cc/ffi/` reads what this writes.
+
+The call's attributes are `step0`, `step1` and so on. Each is a dictionary with the `operation`'s name, its typed
+`options`, and its `buffers`: for each name, an index among the call's operands and then its results.
+"""
 
 import dataclasses
 import math
@@ -11,110 +15,127 @@ import numpy as np
 
 from jax_nvfp4._base import extension
 
-# What a kernel reads only once the kernel before it has ended. It may fetch any other operand sooner.
-_AWAITED = frozenset({"x", "residual", "q", "k", "v", "q_projected", "k_projected", "v_projected"})
+Option = np.int64 | np.float32 | bool | str
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
-    """What an operation's step needs besides its operands."""
+class Step:
+    """One operation's part in a custom call. Operands, results and scratch are all buffers, known by name."""
 
-    fields: Mapping[str, int | float | str]
-    results: tuple[str, ...] = ("out",)
-    scratch: Mapping[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
-    updates: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    operation: str
+    options: Mapping[str, Option]
+    awaited: frozenset[str]
+    """The operands that an earlier step of the same call may write."""
+    updates: Mapping[str, str]
     """The results that overwrite an operand, and those operands."""
-    padding: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Zeros to append to operands' last axes."""
+    padding: Mapping[str, int]
+    """How many zeros to append to operands' last axes."""
+    results: Mapping[str, jax.ShapeDtypeStruct]
+    scratch: Mapping[str, jax.ShapeDtypeStruct]
+    """To XLA these are results too: memory from its scratch allocator would not last until a CUDA graph's replay."""
 
 
 @dataclasses.dataclass(eq=False)
-class _Result:
+class _ResultBuffer:
+    type: jax.ShapeDtypeStruct
     array: jax.Array | None = None  # once the call has been made
 
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """A result of a call that is still being put together. Steps see no shapes, so reshaping one is free."""
+    """A step's result, whose call may not have been made yet. Steps see no shapes, so reshaping one is free."""
 
-    source: _Result
+    buffer: _ResultBuffer
     shape: tuple[int, ...]
-    dtype: np.dtype
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.type.dtype
 
 
 Value = jax.Array | Pending
 
 
-def _text(value: int | float | str) -> str:
-    return str(
-        np.float32(value).view(np.int32) if isinstance(value, float) else +value if isinstance(value, int) else value
-    )
+class _Dictionary(dict[str, Any]):
+    """An attribute inside another, which `ffi_call` must be able to hash."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 class CustomCalls:
-    """Gathers steps, and makes the call as late as it can: when XLA needs one of the results."""
+    """Gathers steps into an open call, and makes it as late as it can: when XLA needs one of its results."""
 
     def __init__(self) -> None:
-        self._start()
+        self._open_call()
 
-    def _start(self) -> None:
-        self._steps: list[tuple[str, dict[str, Any], Mapping[str, int | float | str]]] = []
+    def _open_call(self) -> None:
         self._operands: list[jax.Array] = []
-        self._results: dict[_Result, jax.ShapeDtypeStruct] = {}
-        self._updates: dict[int, int] = {}
+        self._results: list[_ResultBuffer] = []
+        self._aliases: dict[int, int] = {}  # from an operand's index to that of the result that overwrites it
+        self._steps: list[tuple[Step, dict[str, int | _ResultBuffer]]] = []  # an `int` is an operand's index
 
     def array(self, value: Value) -> jax.Array:
+        """`value` as an array of XLA's. If the open call writes it, this makes that call and opens another."""
         if not isinstance(value, Pending):
             return value
-        if value.source.array is None:
-            self._call()
-        assert value.source.array is not None
-        return value.source.array.reshape(value.shape)
+        if value.buffer.array is None:
+            self._make_call()
+        assert value.buffer.array is not None
+        return value.buffer.array.reshape(value.shape)
 
-    def _may_be_overwritten(self, value: Value) -> bool:
-        """By a step so far. Arrays that differ here can be one buffer to XLA, so only type and size tell them apart."""
-        if isinstance(value, Pending) and value.source.array is None:
-            return False
-        overwritten = [self._operands[index] for index in self._updates]
+    def add(self, step: Step, operands: Mapping[str, Value]) -> list[Pending]:
+        """Appends a step to the open call, or to a new one where it must, and gives its results."""
+        if any(self._cuts_the_call(step, name, value) for name, value in operands.items()):
+            self._make_call()
+
+        buffers: dict[str, int | _ResultBuffer] = {}
+        for name, value in operands.items():
+            if isinstance(value, Pending) and value.buffer.array is None:
+                buffers[name] = value.buffer
+            else:
+                buffers[name] = len(self._operands)
+                self._operands.append(_padded(self.array(value), step.padding.get(name, 0)))
+
+        written = {name: _ResultBuffer(type) for name, type in {**step.results, **step.scratch}.items()}
+        self._results.extend(written.values())
+        for result, operand in step.updates.items():
+            index = buffers[operand]
+            assert isinstance(index, int)
+            self._aliases[index] = self._results.index(written[result])
+        self._steps.append((step, {**buffers, **written}))
+        return [Pending(written[name], type.shape) for name, type in step.results.items()]
+
+    def _cuts_the_call(self, step: Step, name: str, value: Value) -> bool:
+        """Whether this operand keeps `step` out of the open call."""
+        if isinstance(value, Pending) and value.buffer.array is None:
+            # The open call writes it. Only XLA can pad it or alias it, and a kernel must not fetch it early.
+            return name not in step.awaited or bool(step.padding.get(name))
+        if name in step.updates.values():
+            return False  # XLA copies an aliased operand that anything else needs
+        # The open call may overwrite it. Between two calls, XLA keeps a copy. Arrays that differ here can be one
+        # buffer to XLA, so only type and size tell them apart.
+        overwritten = [self._operands[index] for index in self._aliases]
         return any((old.dtype, old.size) == (value.dtype, math.prod(value.shape)) for old in overwritten)
 
-    def add(self, name: str, launch: Launch, operands: Mapping[str, Value], results: list[Any]) -> list[Pending]:
-        """Appends a step, whose results have the shapes and dtypes of `results`."""
-        if any(
-            self._may_be_overwritten(value) for key, value in operands.items() if key not in launch.updates.values()
-        ):
-            self._call()  # so that XLA keeps a copy
-        values = dict(operands)
-        for key, value in operands.items():
-            if zeros := launch.padding.get(key):
-                values[key] = jnp.pad(self.array(value), [(0, 0)] * (len(value.shape) - 1) + [(0, zeros)])
-            elif key not in _AWAITED or key in launch.updates.values():
-                values[key] = self.array(value)
+    def _make_call(self) -> None:
+        def index(buffer: int | _ResultBuffer) -> np.int64:
+            return np.int64(buffer if isinstance(buffer, int) else len(self._operands) + self._results.index(buffer))
 
-        buffers: dict[str, Any] = {}  # an operand's index, or a result
-        for key, value in values.items():
-            if isinstance(value, Pending) and value.source.array is None:
-                buffers[key] = value.source
-            else:
-                buffers[key] = len(self._operands)
-                self._operands.append(self.array(value))
-        outputs = dict(zip(launch.results, results, strict=True))
-        for key, like in {**outputs, **launch.scratch}.items():
-            if key in launch.updates:
-                self._updates[buffers[launch.updates[key]]] = len(self._results)
-            buffers[key] = _Result()
-            self._results[buffers[key]] = jax.ShapeDtypeStruct(like.shape, like.dtype)
-        self._steps.append((name, buffers, launch.fields))
-        return [Pending(buffers[key], like.shape, like.dtype) for key, like in outputs.items()]
-
-    def _call(self) -> None:
-        indices = {result: len(self._operands) + i for i, result in enumerate(self._results)}
-        lines = []
-        for name, buffers, fields in self._steps:
-            numbered = {key: indices.get(buffer, buffer) for key, buffer in buffers.items()}
-            lines.append(" ".join([name, *(f"{key}={_text(value)}" for key, value in {**numbered, **fields}.items())]))
-        target = extension.target(self._steps[0][0] if len(lines) == 1 else "chain")
-        call = jax.ffi.ffi_call(target, list(self._results.values()), input_output_aliases=self._updates)
-        for result, array in zip(self._results, call(*self._operands, program="\n".join(lines)), strict=True):
+        attributes = {
+            f"step{i}": {
+                "operation": step.operation,
+                "buffers": _Dictionary({name: index(buffer) for name, buffer in buffers.items()}),
+                "options": _Dictionary(step.options),
+            }
+            for i, (step, buffers) in enumerate(self._steps)
+        }
+        target = extension.target("chain" if len(self._steps) > 1 else self._steps[0][0].operation)
+        call = jax.ffi.ffi_call(target, [result.type for result in self._results], input_output_aliases=self._aliases)
+        for result, array in zip(self._results, call(*self._operands, **attributes), strict=True):
             result.array = array
-        self._start()
+        self._open_call()
+
+
+def _padded(array: jax.Array, zeros: int) -> jax.Array:
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, zeros)]) if zeros else array

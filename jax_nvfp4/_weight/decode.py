@@ -16,9 +16,10 @@ from jax_nvfp4._weight.weight import (
     check_one_piece,
     frozen,
     matrix_shape,
+    placed,
     stack_shape,
     weight_axes,
-    weight_specs,
+    wrap,
 )
 
 
@@ -34,6 +35,18 @@ def dense_rows(w: QuantizedWeight) -> jax.Array:
     codes, side = FORMATS[w.format].unpack(w._packed)
     n = w.shape[1]
     return _rows(w, (codes[:n], side[:n]), w._scale)
+
+
+def unscaled_rows(w: QuantizedWeight) -> jax.Array:
+    """`dense_rows` without the global scale or `pre_quant_scale`: the values that the kernels multiply by."""
+    return dense_rows(wrap(w.format, (w.shape[0], w.shape[1]), w._packed, jnp.ones((), jnp.float32)))
+
+
+def unscaled_slab(w: QuantizedWeight, first: tuple[ArrayLike, ArrayLike], size: tuple[int, int]) -> jax.Array:
+    """Part of `unscaled_rows`, padding included. `first` and `size` count the format's blocks, along N and K."""
+    block_n, block_k, words = FORMATS[w.format].block_shape
+    slab = jax.lax.dynamic_slice(w._packed, (*first, 0), (*size, words))
+    return dense_rows(wrap(w.format, (size[1] * block_k, size[0] * block_n), slab, jnp.ones((), jnp.float32)))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -56,7 +69,7 @@ def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     if mesh is None or meshes.automatic(mesh):
         return _dequantize(w, dtype)
     splits = weight_axes(w)
-    return meshes.per_shard(mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=(w, weight_specs(w, splits)))
+    return meshes.per_shard(mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=placed(w, splits))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -86,8 +99,13 @@ def _embed_on_mesh(mesh: meshes.AnyMesh, w: QuantizedWeight, ids: jax.Array, dty
         return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
 
     rows = meshes.row_axes(ids, 0, k_axes + n_axes)
-    specs = weight_specs(w, [k_axes, n_axes])
-    return meshes.per_shard(mesh, on_shards, meshes.spec(*rows, k_axes), w=(w, specs), ids=(ids, meshes.spec(*rows)))
+    return meshes.per_shard(
+        mesh,
+        on_shards,
+        meshes.spec(*rows, k_axes),
+        w=placed(w, [k_axes, n_axes]),
+        ids=meshes.Placed(ids, meshes.spec(*rows)),
+    )
 
 
 def embed(w: QuantizedWeight, ids: ArrayLike, *, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:

@@ -203,6 +203,11 @@ def weight_specs(w: QuantizedWeight, splits: list[meshes.Axes]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(w), specs)
 
 
+def placed(w: QuantizedWeight, splits: list[meshes.Axes]) -> meshes.Placed:
+    """`w` as an operand of `meshes.per_shard`."""
+    return meshes.Placed(w, weight_specs(w, splits), bulky=True)
+
+
 def global_scale(w: QuantizedWeight) -> jax.Array:
     """What multiplies the decoded values: one float32, or one per output."""
     return w._scale
