@@ -18,15 +18,17 @@ FINITE_E4M3 = np.flatnonzero(np.isfinite(E4M3)).astype(np.uint8)
 HALVES = {  # where a block keeps its float16 scales
     **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
     **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
     "Q6_K": (208,),
 }
-FORMATS = ["nvfp4", "fp8", "bf16", "f16", "MXFP4", *HALVES]
+FORMATS = ["nvfp4", "fp8", "fp8_block", "bf16", "f16", "MXFP4", *HALVES]
 DTYPES = ["bfloat16", "float16", "float32"]
 
 
 def block_inputs(format):
     """What K must be a multiple of."""
-    if format in ("nvfp4", "fp8", "bf16", "f16"):
+    if format in ("nvfp4", "fp8", "fp8_block", "bf16", "f16"):
         return 16 if format == "nvfp4" else 1
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][0]
 
@@ -43,6 +45,17 @@ def nvfp4_values(codes, scales):
 
 def random_nvfp4(rng, n, k):
     return rng.integers(0, 256, (n, k // 2), dtype=np.uint8), rng.choice(FINITE_E4M3, (n, k // 16))
+
+
+def random_fp8_blocks(rng, n, k):
+    """Every finite code, and float32 scales of both signs over several octaves."""
+    return rng.choice(FINITE_E4M3, (n, k)), (rng.normal(size=(-(-n // 128), -(-k // 128))) / 200).astype("f4")
+
+
+def fp8_block_values(codes, scales):
+    """`[N, K]`."""
+    outputs, inputs = np.indices(codes.shape)
+    return E4M3[codes] * scales[outputs // 128, inputs // 128]
 
 
 def random_blocks(rng, name, n, k):
@@ -71,6 +84,9 @@ def random_weight(format, k, n, seed=0):
     if format == "fp8":
         codes, scale = rng.choice(FINITE_E4M3, (n, k)), rng.uniform(0.001, 0.01, n).astype("f4")
         return jax_nvfp4.from_fp8(codes, scale), E4M3[codes].T * scale
+    if format == "fp8_block":
+        codes, scales = random_fp8_blocks(rng, n, k)
+        return jax_nvfp4.from_fp8(codes, scales), fp8_block_values(codes, scales).T
     if format in ("bf16", "f16"):
         dense = rng.normal(size=(k, n)).astype("bfloat16" if format == "bf16" else "float16")
         return jax_nvfp4.quantize(dense, format), dense.astype(np.float64)

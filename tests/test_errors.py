@@ -88,7 +88,7 @@ CASES = [
     (lambda w: from_fp8(DENSE, 1.0), "codes is float32"),
     (lambda w: from_fp8(with_value(CODES, (1, 2), 0x7F), 1.0), r"codes is NaN at \[1, 2\]"),
     (lambda w: from_fp8(CODES, 0.0), "scale is zero"),
-    (lambda w: from_gguf(CODES, "Q2_K"), "ggml_type is 'Q2_K'; it must be Q4_K, "),
+    (lambda w: from_gguf(CODES, "IQ2_S"), "ggml_type is 'IQ2_S'; it must be Q2_K, "),
     (lambda w: from_gguf(CODES, "Q8_0"), "16 bytes per row, which is not whole Q8_0 blocks.*multiple of 34"),
     (
         lambda w: from_gguf(with_value(np.zeros((2, 68), "u1"), (1, 35), 0x7C), "Q8_0"),

@@ -44,8 +44,8 @@ def test_decoders(format, dtype):
     got = values[:k, :n].astype("f8") * np.asarray(jax.tree.leaves(w)[1])
     if format in oracle.HALVES:
         assert oracle.relative_error(got, dense) <= (1e-5 if dtype == "float32" else 3e-3)
-    else:
-        np.testing.assert_array_equal(got, dense)
+    else:  # a code times a block's float32 scale is rounded to float32 on its way here
+        np.testing.assert_array_equal(got, dense.astype("f4") if format == "fp8_block" else dense)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

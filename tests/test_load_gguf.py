@@ -46,11 +46,9 @@ def test_blocks_equal_the_producers_values(name):
 
 
 def test_further_types_load_and_unsupported_ones_are_named(load):
-    with pytest.raises(ValueError, match=r"blocks_extra\.gguf.*'Q2_K\.weight'.*type Q2_K.*work: .*Q4_K"):
-        load_weights(DATA / "blocks_extra.gguf")
-    tensors = gguf.GGUFReader(DATA / "blocks_extra.gguf").tensors
-    kept = {t.name: (t.data, t.tensor_type.name) for t in tensors if t.name[:4] not in ("Q2_K", "Q3_K")}
-    assert_decoded(load(kept), "blocks_extra")
+    assert_decoded(load_weights(DATA / "blocks_extra.gguf"), "blocks_extra")
+    with pytest.raises(ValueError, match=r"\.gguf.*'up\.weight'.*type IQ2_S.*work: .*Q4_K"):
+        load({"up.weight": (np.zeros((2, 82), np.uint8), "IQ2_S")})
 
 
 def test_unquantized_tensors(load):

@@ -86,6 +86,7 @@ LAYERS = {
     "bf16": Layer("bf16", 72, 14, 2, 64),
     "Q4_K": Layer("Q4_K", 512, 4, 2, 128),
     "Q8_0 apart": Layer("Q8_0", 96, 4, 2, 64, joined=False),
+    "other blocks": Layer(("Q2_K", "fp8_block", "Q3_K"), 256, 2, 1, 64, joined=False),
     "mixed": Layer(("Q4_K", "nvfp4", "Q6_K"), 256, 2, 1, 256, joined=False),
 }
 

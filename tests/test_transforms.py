@@ -89,7 +89,7 @@ def test_jvp_and_vjp(keywords, dtype, tolerance, implementation):
         assert gradient.dtype == dtype and relative_error(got, want) <= tolerance, name
 
 
-@pytest.mark.parametrize(("format", "k", "n"), [("Q4_K", 768, 70), ("fp8", 37, 300)])
+@pytest.mark.parametrize(("format", "k", "n"), [("Q4_K", 768, 70), ("fp8", 37, 300), ("fp8_block", 200, 300)])
 def test_the_backward_pass_adds_up_its_slabs(format, k, n, monkeypatch):
     monkeypatch.setattr(backward, "_SLAB_ELEMENTS", 4 * 64 * 128)
     w, dense = random_weight(format, k, n)

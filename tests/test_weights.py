@@ -61,7 +61,7 @@ def test_swizzled_scales(modelopt, layer):
 @pytest.mark.parametrize("name", ["blocks", "blocks_bits", "blocks_extra"])
 def test_ggml_values(name):
     expected = read(f"{name}_expected.safetensors")
-    tensors = [t for t in gguf.GGUFReader(DATA / f"{name}.gguf").tensors if t.name[:2] not in ("Q2", "Q3")]
+    tensors = gguf.GGUFReader(DATA / f"{name}.gguf").tensors
     assert len(tensors) >= 7
     for tensor in tensors:
         got = dequantize(from_gguf(tensor.data, tensor.tensor_type.name))
@@ -106,7 +106,7 @@ def test_embed_decodes_only_what_it_is_asked_for():
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_is_hardly_larger_than_in_its_file(format):
     k, n = 512, 128
-    sizes = {"nvfp4": (16, 9), "fp8": (1, 1), "bf16": (1, 2), "f16": (1, 2)}
+    sizes = {"nvfp4": (16, 9), "fp8": (1, 1), "fp8_block": (1, 1), "bf16": (1, 2), "f16": (1, 2)}
     inputs, size = sizes.get(format) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
     stored, nbytes = n * k // inputs * size, random_weight(format, k, n)[0].nbytes
     assert stored <= nbytes <= (stored + 4 if format == "nvfp4" else 1.1 * stored)

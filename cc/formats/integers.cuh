@@ -1,156 +1,199 @@
-// GGUF's integer formats: a weight is code * step + offset. `jax_nvfp4/_formats/integers.py` lists the side
-// data.
-//
-// A bfloat16 whose high byte is zero is its low byte times 2^-133, so a code is converted by masking it. One
-// exact multiply-add then centres it on zero, without which rounding the step would cost twice the error.
+// The policies of GGUF's integer formats, each made of a kind of codes and a kind of side data.
 #pragma once
 
-#include "formats/tile.cuh"
+#include <cmath>
+
+#include "formats/integer_codes.cuh"
+#include "formats/integer_scales.cuh"
 
 namespace jax_nvfp4 {
 
-// Field `index` of the two bit streams in `words`, less 2^(Bits - 1), times 2^-6.
-template <int Bits>
-JAX_NVFP4_INLINE uint32_t centred_field(const uint32_t* words, int index) {
-  constexpr uint32_t kMask = (1 << Bits) - 1;
-  const int word = index * Bits / 16, start = index * Bits % 16;
-  int at = 0;  // the field's place in the low byte
-  uint32_t field;
-  if (start + Bits > 16) {
-    const int here = 16 - start;
-    field = (words[word] >> start & both(kMask >> (Bits - here))) |
-            (words[word + 1] << here & both(kMask >> here << here));
-  } else if (Bits == 8) {
-    field = permute(words[word], 0, start ? 0x4341 : 0x4240);
-  } else {
-    if (start % 8 + Bits <= 8) at = start % 8;  // saves a shift, or shares it with a neighbour
-    field = words[word] >> (start - at) & both(kMask << at);
-  }
-  return fma_bf16(field, power_of_two<bf16>(127 - at), both(0x8000) | power_of_two<bf16>(Bits - 7));
-}
-
-// Kinds of codes: `pair` gives a register's two codes, centred, times 2^-6.
-
-template <int Bits>
-struct Linear {
-  static constexpr int kBits = Bits;
-  static JAX_NVFP4_INLINE uint32_t pair(const uint32_t* words, int index) {
-    return centred_field<Bits>(words, index);
-  }
-};
-
-// IQ4's sixteen levels, looked up four at a time as bytes, biased by 128. Eight are negative and eight
-// positive, and a table of magnitudes gives zero for a code of the other eight. Each half of a word holds two
-// whole pairs.
-struct Nonlinear {
-  static constexpr int kBits = 4;
-
-  static JAX_NVFP4_INLINE uint32_t pair(const uint32_t* words, int index) {
-    const uint32_t codes = words[index / 4] >> index / 2 % 2 * 16;
-    const uint32_t negative = permute(0x4153687F, 0x0A162331, codes);
-    const uint32_t positive = permute(0x26190D01, 0x71594535, codes ^ 0x8888);
-    const uint32_t levels = 0x80808080 + positive - negative;
-    return centred_field<8>(&levels, index % 2);
-  }
-};
-
-// Kinds of side data: the exact step and offset of one of a lane's two outputs, at an MMA step.
-
-// Byte `index` of one half's stream, less `bias`, by way of the float 2^23 + byte.
-JAX_NVFP4_INLINE float side_byte(const uint32_t* side, int index, int half, int bias = 0) {
-  return bit_cast<float>(permute(side[index / 2], 0x4B000000, 0x7440 + 2 * half + index % 2)) -
-         (0x1p23f + bias);
-}
-
-struct Steps {
-  static constexpr int kWords = 4, kScaleSteps = 2;
-  static constexpr bool kOffsets = false;
-  static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
-    return to_float<f16>(side[at / 2], half);
-  }
-};
-
-struct StepsOffsets : Steps {
-  static constexpr int kWords = 8;
-  static constexpr bool kOffsets = true;
-  static JAX_NVFP4_INLINE float offset(const uint32_t* side, int at, int half) {
-    return to_float<f16>(side[4 + at / 2], half);
-  }
-};
-
-template <int Group>
-struct Factors {
-  static constexpr int kWords = 1 + kChunkK / Group / 2, kScaleSteps = Group / 16;
-  static constexpr bool kOffsets = false;
-  static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
-    return to_float<f16>(side[0], half) * side_byte(side + 1, at * 16 / Group, half, 128);
-  }
-};
-
-struct FactorsMinima {
-  static constexpr int kWords = 6, kScaleSteps = 2;
-  static constexpr bool kOffsets = true;
-
-  // scale * byte in one multiply-add: both products with 2^23 are exact, and so is their difference.
-  static JAX_NVFP4_INLINE float times_byte(float scale, const uint32_t* side, int index, int half) {
-    return fmaf(side_byte(side + 2, index, half, -0x800000), scale, scale * -0x1p23f);
-  }
-  static JAX_NVFP4_INLINE float step(const uint32_t* side, int at, int half) {
-    return times_byte(to_float<f16>(side[0], half), side, at / 2 * 2, half);
-  }
-  static JAX_NVFP4_INLINE float offset(const uint32_t* side, int at, int half) {
-    return times_byte(-to_float<f16>(side[1], half), side, at / 2 * 2 + 1, half);
-  }
-};
-
-// For float32 activations. The tensor cores sum the codes times the activations, and where there are offsets,
-// the activations alone; a group's step and offset then multiply those sums. Nothing is rounded to 16 bits.
+// For float32 activations: nothing is rounded to 16 bits. The tensor cores sum a group's codes times the
+// activations, and its scale multiplies that sum. Where there are offsets, a second term of ones sums the
+// activations alone, and the offset multiplies that.
 template <class Codes, class Side>
 struct ExactIntegers : Policy {
   using Tile = jax_nvfp4::Tile<Codes::kBits, Side::kWords>;
-  static constexpr int kWeightTerms = 1 + Side::kOffsets, kScaleSteps = Side::kScaleSteps;
-  static constexpr float kRescale = 0x1p6f;
+  static constexpr int kWeightTerms = Side::kHasOffsets ? 2 : 1;
+  static constexpr int kScaleSteps = Side::kGroupSteps;
+  static constexpr float kRescale = 1 << -kCodeExponent;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kWeightTerms][4]) {
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      a[0][i] = Codes::pair(tile.codes, 4 * at + i);
-      if constexpr (Side::kOffsets) a[1][i] = power_of_two<bf16>(-6);
+    for (int reg = 0; reg < 4; ++reg) {
+      a[0][reg] = Codes::pair(tile.codes, 4 * step + reg);
+      if constexpr (Side::kHasOffsets) a[1][reg] = power_of_two<bf16>(kCodeExponent);
     }
   }
 
-  static JAX_NVFP4_INLINE void factors(const Tile& tile, int at, float2 (&f)[kWeightTerms]) {
-    f[0] = {Side::step(tile.side, at, 0), Side::step(tile.side, at, 1)};
-    if constexpr (Side::kOffsets) {
-      constexpr float kCentre = 1 << (Codes::kBits - 1);
-      f[1] = {fmaf(f[0].x, kCentre, Side::offset(tile.side, at, 0)),
-              fmaf(f[0].y, kCentre, Side::offset(tile.side, at, 1))};
+  static JAX_NVFP4_INLINE void factors(const Tile& tile, int step, float2 (&f)[kWeightTerms]) {
+    const int group = step / Side::kGroupSteps;
+    f[0] = {Side::scale(tile.side, group, 0), Side::scale(tile.side, group, 1)};
+    if constexpr (Side::kHasOffsets) {
+      constexpr float kMiddle = 1 << (Codes::kBits - 1);  // which the codes have lost
+      f[1] = {fmaf(f[0].x, kMiddle, Side::offset(tile.side, group, 0)),
+              fmaf(f[0].y, kMiddle, Side::offset(tile.side, group, 1))};
     }
   }
 };
 
-// For 16-bit activations: the step, the offset and the weight are each rounded to bfloat16.
+// For 16-bit activations and no offsets: the scale is rounded to bfloat16, and so is its product with a code.
 template <class Codes, class Side>
-struct RoundedIntegers : Policy {
-  using Exact = ExactIntegers<Codes, Side>;
-  using Tile = typename Exact::Tile;
-  static constexpr float kRescale = Exact::kRescale;
+struct ScaledIntegers : Policy {
+  static_assert(!Side::kHasOffsets);
+  using Tile = jax_nvfp4::Tile<Codes::kBits, Side::kWords>;
+  static constexpr float kRescale = 1 << -kCodeExponent;
 
-  static JAX_NVFP4_INLINE void decode(const Tile& tile, int at, uint32_t (&a)[kWeightTerms][4]) {
-    float2 f[Exact::kWeightTerms];
-    Exact::factors(tile, at, f);
-    const uint32_t steps = round_to<bf16>(f[0].x, f[0].y);
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
+    const int group = step / Side::kGroupSteps;
+    const uint32_t scales =
+        round_to<bf16>(Side::scale(tile.side, group, 0), Side::scale(tile.side, group, 1));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t codes = Codes::pair(tile.codes, 4 * at + i);
-      if constexpr (Side::kOffsets) {
-        const uint32_t offsets = mul<bf16>(round_to<bf16>(f[1].x, f[1].y), power_of_two<bf16>(-6));
-        a[0][i] = fma_bf16(codes, broadcast<bf16>(steps, i % 2), broadcast<bf16>(offsets, i % 2));
-      } else {
-        a[0][i] = mul<bf16>(codes, broadcast<bf16>(steps, i % 2));
+    for (int reg = 0; reg < 4; ++reg) {
+      a[0][reg] = mul<bf16>(Codes::pair(tile.codes, 4 * step + reg), broadcast<bf16>(scales, output_of(reg)));
+    }
+  }
+};
+
+// A tile whose side data takes much arithmetic. The four lanes of a quad would all repeat it, so instead lane
+// t prepares quarter t of the chunk, and hands the results to the others by shuffles.
+//
+// `Prepare::quarter(side)` gives `Prepare::kValues` words from side data whose first quarter is the lane's.
+template <int Bits, class Side, class Prepare>
+struct QuarteredTile {
+  using Packed = Tile<Bits, Side::kWords>;
+  static_assert((Side::kWords - Side::kCommonWords) % kQuadLanes == 0, "each lane needs words of its own");
+  static constexpr int kCodeBits = Bits;
+  static constexpr int kBytes = Packed::kBytes;
+
+  uint32_t codes[Packed::kCodeWords];
+#ifdef __CUDA_ARCH__
+  uint32_t own[Prepare::kValues];
+#else
+  uint32_t all[kQuadLanes][Prepare::kValues];  // the host runs one lane at a time, so each does all the work
+#endif
+
+  JAX_NVFP4_INLINE void load(const void* tile, int lane) {
+    const auto* words = static_cast<const uint32_t*>(tile);
+    const int quad = lane / kQuadLanes;
+#ifdef __CUDA_ARCH__
+    prepare(words + Packed::kSideStart, quad, lane % kQuadLanes, own);
+#else
+    for (int t = 0; t < kQuadLanes; ++t) prepare(words + Packed::kSideStart, quad, t, all[t]);
+#endif
+    Packed::CodePlanes::load(codes, words, lane);
+  }
+
+  // Word `index` of what was prepared for the quarter that `step` is in.
+  JAX_NVFP4_INLINE uint32_t prepared(int step, int index) const {
+    const int quarter = step / (kSteps / kQuadLanes);
+#ifdef __CUDA_ARCH__
+    return from_quad_lane(own[index], quarter);
+#else
+    return all[quarter][index];
+#endif
+  }
+
+ private:
+  static JAX_NVFP4_INLINE void prepare(const uint32_t* planes, int quad, int quarter,
+                                       uint32_t (&values)[Prepare::kValues]) {
+    uint32_t side[Side::kWords] = {};
+#pragma unroll
+    for (int i = 0; i < Side::kCommonWords; ++i) side[i] = planes[Packed::SidePlanes::offset(i, quad)];
+#pragma unroll
+    for (int i = Side::kCommonWords; i < Side::kWords; i += kQuadLanes) {
+      side[i] = planes[Packed::SidePlanes::offset(i + quarter, quad)];
+    }
+    Prepare::quarter(side, values);
+  }
+};
+
+// `ScaledIntegers` for groups of 16, with the work on the scales shared out.
+template <class Codes, class Side>
+struct QuarteredIntegers : Policy {
+  static_assert(Side::kGroupSteps == 1 && !Side::kHasOffsets);
+  static constexpr float kRescale = 1 << -kCodeExponent;
+
+  struct Prepare {
+    static constexpr int kValues = 2;  // the scales of a quarter's two groups
+    static JAX_NVFP4_INLINE void quarter(const uint32_t* side, uint32_t (&scales)[kValues]) {
+#pragma unroll
+      for (int group = 0; group < kValues; ++group) {
+        scales[group] = round_to<bf16>(Side::scale(side, group, 0), Side::scale(side, group, 1));
       }
     }
+  };
+  using Tile = QuarteredTile<Codes::kBits, Side, Prepare>;
+
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
+    const uint32_t scales = tile.prepared(step, step % 2);
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      a[0][reg] = mul<bf16>(Codes::pair(tile.codes, 4 * step + reg), broadcast<bf16>(scales, output_of(reg)));
+    }
   }
 };
+
+// For 16-bit activations, with offsets. For any centre c,
+//
+//   code * scale + offset  =  (code - c) * scale + (c * scale + offset)
+//
+// and the scale, the last bracket and the result are each rounded to bfloat16. That is accurate only if the
+// two terms do not cancel, so c must be about the code whose weight is zero. No fixed c will do: in a group
+// with an outlier, all other weights are near zero and their codes are near one end of the range.
+template <class Codes, class Side>
+struct CentredIntegers : Policy {
+  static_assert(Side::kGroupSteps == 2 && Side::kHasOffsets);
+  static constexpr float kRescale = 1 << -kCodeExponent;
+
+  // -offset / scale, to within 6% and then rounded to a code, times 2^kCodeExponent.
+  static JAX_NVFP4_INLINE float centre(float scale, float offset) {
+    constexpr int kCodes = 1 << Codes::kBits;
+    // A float's bits are nearly its logarithm, so subtracting them from a constant nearly inverts it. It is
+    // finite for zero too. Lowering the constant's exponent field divides by the number of codes.
+    constexpr uint32_t kInvert = 0x7EF311C7 - (Codes::kBits << 23);
+    const float fraction = saturate(-offset * bit_cast<float>(kInvert - bit_cast<uint32_t>(scale)));
+    // Floats of this size are one code apart, so adding it rounds to a whole code.
+    constexpr float kRounder = 0x1p23f / kRescale;
+    return fmaf(fraction, kCodes / kRescale, kRounder) - kRounder;
+  }
+
+  enum { kScales, kMinusCentres, kRemainders };
+  struct Prepare {
+    static constexpr int kValues = 3;
+    static JAX_NVFP4_INLINE void quarter(const uint32_t* side, uint32_t (&values)[kValues]) {
+      float scales[2], centres[2], remainders[2];
+#pragma unroll
+      for (int output = 0; output < 2; ++output) {
+        const float offset = Side::offset(side, 0, output);
+        scales[output] = Side::scale(side, 0, output);
+        centres[output] = centre(scales[output], offset);
+        remainders[output] = fmaf(centres[output], scales[output], offset * (1 / kRescale));
+      }
+      values[kScales] = round_to<bf16>(scales[0], scales[1]);
+      values[kMinusCentres] = round_to<bf16>(-centres[0], -centres[1]);
+      values[kRemainders] = round_to<bf16>(remainders[0], remainders[1]);
+    }
+  };
+  using Tile = QuarteredTile<Codes::kBits, Side, Prepare>;
+
+  static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
+    const uint32_t minus_centres = tile.prepared(step, kMinusCentres);
+    const uint32_t scales = tile.prepared(step, kScales);
+    const uint32_t remainders = tile.prepared(step, kRemainders);
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const int output = output_of(reg);
+      const uint32_t codes =
+          centred_codes<Codes::kBits>(tile.codes, 4 * step + reg, broadcast<bf16>(minus_centres, output));
+      a[0][reg] = fma_bf16(codes, broadcast<bf16>(scales, output), broadcast<bf16>(remainders, output));
+    }
+  }
+};
+
+// The usual policy for 16-bit activations.
+template <class Codes, class Side>
+using RoundedIntegers =
+    std::conditional_t<Side::kHasOffsets, CentredIntegers<Codes, Side>, ScaledIntegers<Codes, Side>>;
 
 }  // namespace jax_nvfp4

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   static_assert(Tiles <= 2 && kTilesPerBlock % Tiles == 0, "a warp's tiles must be adjacent in memory");
   static_assert(kMaxWarpStages == 4, "the waits below go up to three pending groups");
   constexpr int kTileBytes = Format::Tile::kBytes, kWeightBytes = Tiles * kTileBytes, kFragments = Width / 8;
-  static_assert(kFragments * kFragmentBytes <= kTileBytes, "the sums reuse a stage");
+  static_assert(Tiles * kFragments * kFragmentBytes <= kWeightBytes + (Width - 7) * kPaddedRowBytes,
+                "the sums reuse a stage");
   extern __shared__ __align__(16) uint8_t rings[];
 
   const uint32_t lane = threadIdx.x, segment = threadIdx.y, segments = blockDim.y;

@@ -8,6 +8,7 @@ FORMATS: dict[str, Format] = {
     for format in (
         *(kind.format for kind in ggml.TYPES.values()),
         floats.FP8,
+        floats.FP8_BLOCK,
         floats.BF16,
         floats.F16,
         floats.F32,

@@ -73,6 +73,16 @@ def nvfp4_parts(codes: jax.Array, side: jax.Array) -> tuple[jax.Array, jax.Array
     return codes.reshape(len(codes), -1), scales.reshape(len(scales), -1)
 
 
+def mxfp4_fields(codes: jax.Array, exponents: jax.Array) -> Fields:
+    """From one uint8 code per input, `[N, K]`, and E8M0 bytes `[N, K/32]`."""
+    return chunked(codes), bytes_to_units(chunked(exponents, 4))
+
+
+def mxfp4_parts(codes: jax.Array, side: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inverse of `mxfp4_fields`, padding included."""
+    return codes.astype(jnp.uint8).reshape(len(codes), -1), units_to_bytes(side).reshape(len(side), -1)
+
+
 def _decode_nvfp4(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
     return e2m1(codes) * per_input(as_float(_scale_bytes(side) & 0x7F, jnp.float8_e4m3fn) * scale)
 

@@ -59,10 +59,22 @@ def _small_blocks(halves: int, bits: int) -> Callable[[jax.Array], Fields]:
     return read
 
 
-def _super_side(blocks: jax.Array, halves: tuple[int, ...], data: jax.Array) -> jax.Array:
-    """A block of 256 is two chunks: each gets a copy of the float16 values, and its half of `data`."""
-    shared = [jnp.repeat(_half(blocks, offset), 2, axis=1) for offset in halves]
+def _super_side(units: list[jax.Array], data: jax.Array) -> jax.Array:
+    """A block of 256 is two chunks: each gets a copy of the 16-bit `units`, and its half of the bytes `data`."""
+    shared = [jnp.repeat(unit, 2, axis=1) for unit in units]
     return jnp.concatenate([*shared, bytes_to_units(_chunks(data, data.shape[-1] // 2))], axis=-1)
+
+
+def _q2_k(blocks: jax.Array) -> Fields:
+    d, dmin = _half(blocks, 80), _half(blocks, 82)
+    side = _super_side([d, dmin, integers.coarse_ratio(d, dmin)], blocks[..., :16])
+    return _chunks(_digits(blocks[..., 16:80], 2, 32)), side
+
+
+def _q3_k(blocks: jax.Array) -> Fields:
+    codes = _digits(blocks[..., 32:96], 2, 32) | _digits(blocks[..., :32], 1, 32) << 2
+    factors = _digits(blocks[..., 96:104], 4, 8) | _digits(blocks[..., 104:108], 2, 4) << 4  # biased by 32
+    return _chunks(codes), _super_side([_half(blocks, 108)], factors + 96)
 
 
 def _k_quant(blocks: jax.Array) -> Fields:
@@ -73,21 +85,21 @@ def _k_quant(blocks: jax.Array) -> Fields:
     factors = jnp.concatenate([factors & 63, rest & 15 | factors >> 6 << 4], axis=-1)
     minima = jnp.concatenate([minima & 63, rest >> 4 | minima >> 6 << 4], axis=-1)
     pairs = jnp.stack([factors, minima], axis=-1).reshape(*blocks.shape[:2], 16)
-    return _chunks(codes), _super_side(blocks, (0, 2), pairs)
+    return _chunks(codes), _super_side([_half(blocks, 0), _half(blocks, 2)], pairs)
 
 
 def _q6_k(blocks: jax.Array) -> Fields:
     codes = _digits(blocks[..., :128], 4, 64) | _digits(blocks[..., 128:192], 2, 32) << 4
-    return _chunks(codes), _super_side(blocks, (208,), blocks[..., 192:208] ^ 0x80)
+    return _chunks(codes), _super_side([_half(blocks, 208)], blocks[..., 192:208] ^ 0x80)
 
 
 def _iq4_xs(blocks: jax.Array) -> Fields:
     factors = _digits(blocks[..., 4:8], 4, 1) | _digits(blocks[..., 2:4], 2, 1) << 4  # biased by 32
-    return _chunks(_digits(blocks[..., 8:], 4, 16)), _super_side(blocks, (0,), factors + 96)
+    return _chunks(_digits(blocks[..., 8:], 4, 16)), _super_side([_half(blocks, 0)], factors + 96)
 
 
 def _mxfp4(blocks: jax.Array) -> Fields:
-    return _chunks(_digits(blocks[..., 1:], 4, 16)), bytes_to_units(_chunks(blocks[..., :1], 4))
+    return fp4.mxfp4_fields(_digits(blocks[..., 1:], 4, 16).reshape(len(blocks), -1), blocks[..., 0])
 
 
 def _nvfp4(blocks: jax.Array) -> Fields:
@@ -97,6 +109,8 @@ def _nvfp4(blocks: jax.Array) -> Fields:
 
 
 TYPES = {
+    "Q2_K": GgmlType(integers.Q2_K, 256, 84, (81, 83), _q2_k),
+    "Q3_K": GgmlType(integers.Q3_K, 256, 110, (109,), _q3_k),
     "Q4_K": GgmlType(integers.Q4_K, 256, 144, (1, 3), _k_quant),
     "Q5_K": GgmlType(integers.Q5_K, 256, 176, (1, 3), _k_quant),
     "Q6_K": GgmlType(integers.Q6_K, 256, 210, (209,), _q6_k),

@@ -1,6 +1,6 @@
-"""Choosing NVFP4 codes and scales for a dense matrix.
+"""Choosing NVFP4 or FP8 codes and scales for a dense matrix.
 
-"absmax" is ModelOpt's recipe, in which every operation is rounded to float32:
+For NVFP4, "absmax" is ModelOpt's recipe, in which every operation is rounded to float32:
 
     global scale = largest magnitude of the matrix / (6 * 448)
     scale        = E4M3(largest magnitude of the block / (6 * global scale))
@@ -10,7 +10,7 @@
 "search" keeps that global scale, and gives each block the nearby scale with the least squared error. The
 "absmax" scale is a candidate, so no block gets worse and nothing decodes beyond the largest weight.
 
-Both work on the weights' bits with integers alone, so every device and compiler gives the same bytes.
+All recipes work on the weights' bits with integers alone, so every device and compiler gives the same bytes.
 """
 
 import functools
@@ -52,9 +52,8 @@ def nvfp4_recipe(rows: jax.Array, method: str) -> tuple[jax.Array, jax.Array, ja
     # Without their signs, floats sort as their bits do, with infinity and then NaN on top.
     block_max = _magnitude(bits).max(axis=1, keepdims=True)
     matrix_max = block_max.max(initial=0)
-    finite = (matrix_max >> info.nmant) < 2**info.nexp - 1
 
-    global_bits = _global_scale(decode(matrix_max, rows.dtype))
+    global_bits = _global_scale(decode(matrix_max, rows.dtype), 6 * 448)
     global_scale = decode(global_bits)
     scales = _absmax_scales(decode(block_max, rows.dtype), global_scale)
     if method == "search":
@@ -65,8 +64,28 @@ def nvfp4_recipe(rows: jax.Array, method: str) -> tuple[jax.Array, jax.Array, ja
     return (
         (pairs[:, 0] | (pairs[:, 1] << 4)).T,
         scales[:, 0].astype(jnp.uint8).T,
-        lax.bitcast_convert_type(jnp.where(finite, global_bits, _bits(math.nan)), jnp.float32),
+        _nan_unless_finite(global_bits, matrix_max, rows.dtype),
     )
+
+
+def fp8_recipe(dense: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Quantizes a bfloat16, float16 or float32 `[K, N]` matrix, putting each output's largest weight at 448.
+
+    Returns E4M3 codes as uint8 `[K, N]`, and float32 scales `[N]`: NaN for an output that is not all finite.
+    """
+    bits = lax.bitcast_convert_type(dense, f"int{jnp.finfo(dense.dtype).bits}")
+    output_max = _magnitude(bits).max(axis=0, keepdims=True)
+    scale_bits = _global_scale(decode(output_max, dense.dtype), 448)
+    quotients = divide(decode(_magnitude(bits), dense.dtype), decode(scale_bits))
+    codes = jnp.minimum(encode(*decode(quotients), _E4M3), _LARGEST_SCALE).astype(jnp.uint8)
+    return jnp.where(bits < 0, codes | 0x80, codes), _nan_unless_finite(scale_bits, output_max, dense.dtype)[0]
+
+
+def _nan_unless_finite(scale_bits: jax.Array, largest: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The float32 scale, or NaN where `largest`, the bits of a magnitude in `dtype`, is infinite or NaN."""
+    info = jnp.finfo(dtype)
+    finite = (largest >> info.nmant) < 2**info.nexp - 1
+    return lax.bitcast_convert_type(jnp.where(finite, scale_bits, _bits(math.nan)), jnp.float32)
 
 
 def _bits(value: float) -> np.int32:
@@ -77,10 +96,10 @@ def _magnitude(bits: jax.Array) -> jax.Array:
     return bits & jnp.iinfo(bits.dtype).max
 
 
-def _global_scale(matrix_max: Number) -> jax.Array:
-    """The global scale's bits. ModelOpt's can be zero or subnormal, which later arithmetic would flush."""
-    bits = jnp.maximum(divide(matrix_max, decode(_bits(6 * 448))), _bits(2.0**-126))
-    return jnp.where(matrix_max.significand == 0, _bits(1), bits)
+def _global_scale(largest: Number, top: int) -> jax.Array:
+    """The bits of `largest / top`. ModelOpt's can be zero or subnormal, which later arithmetic would flush."""
+    bits = jnp.maximum(divide(largest, decode(_bits(top))), _bits(2.0**-126))
+    return jnp.where(largest.significand == 0, _bits(1), bits)
 
 
 def _absmax_scales(block_max: Number, global_scale: Number) -> jax.Array:

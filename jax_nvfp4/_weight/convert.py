@@ -10,16 +10,18 @@ from jax.typing import ArrayLike
 from jax_nvfp4._base import checks
 from jax_nvfp4._formats import floats, fp4, ggml
 from jax_nvfp4._formats.base import Format
+from jax_nvfp4._formats.layout import BLOCK_K
 from jax_nvfp4._formats.swizzle import swizzled_shape, unswizzle
 from jax_nvfp4._weight.shard import whole
 from jax_nvfp4._weight.weight import QuantizedWeight, frozen, matrix_shape, wrap
 
 GGML_TYPES = tuple(ggml.TYPES)
+_FP8_BLOCK_N = 128  # the outputs that share a scale in a file; the inputs are a chunk
 
 
 def _bytes(data: checks.Array) -> checks.Array:
     with jax.ensure_compile_time_eval():  # concrete data stays concrete, and so gets checked, inside a trace
-        return frozen("packing E4M3 values", data).view(np.uint8)
+        return frozen("packing 8-bit floats", data).view(np.uint8)
 
 
 def _refuse_e4m3_nan(what: str, data: checks.Array) -> None:
@@ -80,10 +82,15 @@ def from_nvfp4(
     return wrap("nvfp4", (k, n), pack_nvfp4(codes, scales), scale, smoothing)
 
 
+def _paired(codes: jax.Array) -> jax.Array:
+    """Two codes to a byte, the even input in the low nibble."""
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _unpack_nvfp4(packed: jax.Array, k: int, n: int) -> tuple[jax.Array, jax.Array]:
     codes, scales = fp4.nvfp4_parts(*fp4.NVFP4.unpack(packed))
-    return codes[:n, 0:k:2] | codes[:n, 1:k:2] << 4, scales[:n, : k // 16].view(jnp.float8_e4m3fn)
+    return _paired(codes[:n, :k]), scales[:n, : k // 16].view(jnp.float8_e4m3fn)
 
 
 def to_nvfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -100,19 +107,94 @@ def to_nvfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array, jax.Array]:
     return codes, scales, w._scale
 
 
+@jax.jit
+def _pack_mxfp4(codes: jax.Array, exponents: jax.Array) -> jax.Array:
+    return fp4.MXFP4.pack(*fp4.mxfp4_fields(fp4.nibbles(codes), exponents))
+
+
+def from_mxfp4(codes: ArrayLike, scales: ArrayLike) -> QuantizedWeight:
+    """Packs an MXFP4 matrix as safetensors checkpoints store it.
+
+    Args:
+      codes: uint8 `[N, K/2]`, two E2M1 codes to a byte with the even input in the low nibble.
+      scales: E8M0 or uint8 `[N, K/32]`. Byte e multiplies by 2^(e - 127).
+    """
+    codes = checks.matrix("MXFP4 codes", codes, [jnp.uint8], "[N, K/2]")
+    n, k = codes.shape[0], 2 * codes.shape[1]
+    if k % 32:
+        raise ValueError(f"MXFP4 codes has shape {codes.shape}, so K is {k}; K must be a multiple of 32")
+    scales = _bytes(checks.matrix("MXFP4 scales", scales, [jnp.float8_e8m0fnu, jnp.uint8], "[N, K/32]"))
+    if scales.shape != (n, k // 32):
+        raise ValueError(
+            f"MXFP4 scales has shape {scales.shape}; for codes of shape {codes.shape} it must be "
+            f"{(n, k // 32)}, one per 32 inputs"
+        )
+    checks.values("MXFP4 scales", scales, lambda x: x == 0xFF, "is NaN", "the E8M0 byte 0xFF stands for no number")
+    return wrap("MXFP4", (k, n), _pack_mxfp4(codes, scales), jnp.ones((), jnp.float32))
+
+
+@jax.jit
+def to_mxfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array]:
+    """The inverse of `from_mxfp4`, as uint8. The global scale, which only `from_gguf` can set, is left out."""
+    k, n = matrix_shape("to_mxfp4", w)
+    codes, exponents = fp4.mxfp4_parts(*fp4.MXFP4.unpack(whole(w)._packed))
+    return _paired(codes[:n, :k]), exponents[:n, : k // 32]
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _pack_floats(format: Format, rows: jax.Array) -> jax.Array:
+def pack_floats(format: Format, rows: jax.Array) -> jax.Array:
     return format.pack(*floats.float_fields(format, rows))
 
 
+@jax.jit
+def _pack_fp8_blocks(codes: jax.Array, scales: jax.Array) -> jax.Array:
+    n = len(codes)
+    per_output = scales if len(scales) == n else jnp.repeat(scales, _FP8_BLOCK_N, axis=0)[:n]
+    return floats.FP8_BLOCK.pack(*floats.fp8_block_fields(codes, per_output))
+
+
+def _from_fp8_blocks(codes: checks.Array, scales: checks.Array) -> QuantizedWeight:
+    n, k = codes.shape
+    blocks, chunks = -(-n // _FP8_BLOCK_N), -(-k // BLOCK_K)
+    if scales.shape not in ((blocks, chunks), (n, chunks)):
+        raise ValueError(
+            f"from_fp8: scale has shape {scales.shape}; for codes of shape {codes.shape} it must be a scalar; "
+            f"({n},), one per output; {(blocks, chunks)}, one per block of 128 x 128; or {(n, chunks)}, one per "
+            "128 inputs of each output"
+        )
+    checks.values("from_fp8: scale", scales, checks.non_finite, "is NaN or infinite", "it must be finite")
+    packed = _pack_fp8_blocks(codes, frozen("from_fp8", scales))
+    return wrap("fp8_block", (k, n), packed, jnp.ones((), jnp.float32))
+
+
+@jax.jit
+def to_fp8_blocks(w: QuantizedWeight) -> tuple[jax.Array, jax.Array]:
+    """E4M3 codes `[N, K]` and float32 scales `[N, ceil(K/128)]` of an "fp8_block" weight, as `from_fp8` takes them.
+
+    Every 128th row of the scales is a file's `[ceil(N/128), ceil(K/128)]`, unless joining has mixed the blocks.
+    """
+    k, n = matrix_shape("to_fp8_blocks", w)
+    codes, side = floats.FP8_BLOCK.unpack(whole(w)._packed)
+    rows = codes.astype(jnp.uint8).reshape(len(codes), -1)[:n, :k]
+    return rows.view(jnp.float8_e4m3fn), floats.fp8_block_scales(side[:n])
+
+
 def from_fp8(codes: ArrayLike, scale: ArrayLike) -> QuantizedWeight:
-    """Packs E4M3 (or uint8) `codes` `[N, K]`, whose `scale`, a scalar or `[N]`, multiplies."""
+    """Packs an FP8 matrix as checkpoints store it.
+
+    Args:
+      codes: E4M3 or uint8 `[N, K]`.
+      scale: it multiplies. A scalar or `[N]` gives the format `"fp8"`. One per block of 128 x 128,
+        `[ceil(N/128), ceil(K/128)]`, gives `"fp8_block"`, and so does `[N, ceil(K/128)]`.
+    """
     codes = _bytes(checks.matrix("from_fp8: codes", codes, checks.E4M3_OR_BYTES, "[N, K]"))
     _refuse_e4m3_nan("from_fp8: codes", codes)
     n, k = codes.shape
+    if (scales := checks.real("from_fp8: scale", scale)).ndim > 1:
+        return _from_fp8_blocks(codes, scales)
     # One output of zeros may well have a scale of zero; a whole matrix may not.
     factors = checks.factors("from_fp8: scale", scale, n, zero=np.size(scale) > 1)
-    return wrap("fp8", (k, n), _pack_floats(floats.FP8, codes), factors)
+    return wrap("fp8", (k, n), pack_floats(floats.FP8, codes), factors)
 
 
 def from_dense(rows: ArrayLike) -> QuantizedWeight:
@@ -120,7 +202,7 @@ def from_dense(rows: ArrayLike) -> QuantizedWeight:
     rows = checks.matrix("the matrix", rows, checks.FLOATS, "[N, K]")
     format = {"bfloat16": floats.BF16, "float16": floats.F16, "float32": floats.F32}[rows.dtype.name]
     n, k = rows.shape
-    return wrap(format.name, (k, n), _pack_floats(format, rows), jnp.ones((), jnp.float32))
+    return wrap(format.name, (k, n), pack_floats(format, rows), jnp.ones((), jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnums=0)

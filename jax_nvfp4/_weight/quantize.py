@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_nvfp4._base import checks
-from jax_nvfp4._formats.recipes import METHODS, nvfp4_recipe
-from jax_nvfp4._weight.convert import from_dense, pack_nvfp4
+from jax_nvfp4._formats.floats import FP8
+from jax_nvfp4._formats.recipes import METHODS, fp8_recipe, nvfp4_recipe
+from jax_nvfp4._weight.convert import from_dense, pack_floats, pack_nvfp4
 from jax_nvfp4._weight.weight import QuantizedWeight, frozen, wrap
 
 _SIXTEEN_BIT = {"bf16": jnp.bfloat16, "f16": jnp.float16}
@@ -20,17 +21,23 @@ def _quantize_nvfp4(dense: jax.Array, method: str) -> tuple[jax.Array, jax.Array
     return pack_nvfp4(codes, scales), global_scale
 
 
+@jax.jit
+def _quantize_fp8(dense: jax.Array) -> tuple[jax.Array, jax.Array]:
+    codes, scales = fp8_recipe(dense)
+    return pack_floats(FP8, codes.T), scales
+
+
 def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search") -> QuantizedWeight:
-    """Quantizes a matrix. It works under `jit`, where a NaN or infinity makes an NVFP4 weight all NaN.
+    """Quantizes a matrix. Under `jit`, a NaN or infinity makes an NVFP4 weight all NaN, and its output of an FP8 one.
 
     Args:
       dense: bfloat16, float16 or float32 `[K, N]`, inputs by outputs.
-      format: `"nvfp4"`, for which K is a multiple of 16; or `"bf16"` or `"f16"`, which round to that type and
-        so lose nothing of a matrix that has it.
+      format: `"nvfp4"`, for which K is a multiple of 16; `"fp8"`, with a scale per output; or `"bf16"` or
+        `"f16"`, which round to that type and so lose nothing of a matrix that has it.
       method: how NVFP4's block scales are chosen. `"search"` takes the one with the least error from several;
         `"absmax"` gives ModelOpt's bytes.
     """
-    checks.choice("quantize: format", format, ["nvfp4", *_SIXTEEN_BIT])
+    checks.choice("quantize: format", format, ["nvfp4", "fp8", *_SIXTEEN_BIT])
     checks.choice("quantize: method", method, METHODS)
     dense = checks.matrix("quantize: dense", checks.canonical("quantize: dense", dense), checks.FLOATS, "[K, N]")
     dense = frozen("quantize", dense)
@@ -43,6 +50,8 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     checks.values("quantize: dense", dense, checks.non_finite, "is NaN or infinite", "it must be finite")
     if format == "nvfp4":
         return wrap(format, (k, n), *_quantize_nvfp4(dense, method))
+    if format == "fp8":
+        return wrap(format, (k, n), *_quantize_fp8(dense))
     with jax.ensure_compile_time_eval():  # concrete data stays concrete, and so gets checked, inside a trace
         rounded = jnp.asarray(dense).astype(_SIXTEEN_BIT[format])
     checks.values("quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format")

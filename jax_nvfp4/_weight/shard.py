@@ -17,7 +17,7 @@ from jax_nvfp4._formats.base import Fields, bytes_to_units, units_to_bytes
 from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape, weight_specs, wrap
 
 # The inputs that share a scale, and so a device.
-_BLOCK = {kind.format.name: kind.inputs for kind in ggml.TYPES.values()} | {"nvfp4": 16}
+_BLOCK = {kind.format.name: kind.inputs for kind in ggml.TYPES.values()} | {"nvfp4": 16, "fp8_block": 128}
 
 
 def _strands(format: str, codes: jax.Array, side: jax.Array) -> list[jax.Array]:
@@ -50,8 +50,9 @@ def _repack(w: QuantizedWeight, outputs: range, counts: tuple[int, int]) -> jax.
     def recut(strand: jax.Array) -> jax.Array:
         items = strand.shape[-1]
         old = strand.reshape(old_n, len(strand) // old_n, old_k, strand.shape[1] // old_k * items)
-        plain = old[:, : n // old_n, :, : k // old_k * items // block_k].reshape(n, k * items // block_k)
-        new = plain[outputs.start : outputs.stop].reshape(new_n, piece_n, new_k, piece_k * items // block_k)
+        used = (k + -k % _BLOCK.get(w.format, 1)) * items // block_k  # "fp8_block" may end inside a block
+        plain = old[:, : n // old_n, :, : used // old_k].reshape(n, used)
+        new = plain[outputs.start : outputs.stop].reshape(new_n, piece_n, new_k, used // new_k)
         new = jnp.pad(new, ((0, 0), (0, rows - piece_n), (0, 0), (0, chunks * items - new.shape[-1])))
         return new.reshape(new_n * rows, new_k * chunks, items)
 
@@ -133,7 +134,7 @@ def shard(
     *stack_counts, k_count, n_count = (meshes.count(mesh, split) for split in splits)
     for size, count in zip(stack, stack_counts, strict=True):
         meshes.check_split("shard: a stacked axis", size, count)
-    meshes.check_split("shard: K", k, k_count, _BLOCK.get(w.format, 1))
+    meshes.check_split("shard: K", k, k_count, _BLOCK.get(w.format, 1) if k_count > 1 else 1)
 
     placed = []
     for outputs in [range(n)] if sections is None else _ranges(sections, n):
