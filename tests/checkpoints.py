@@ -13,6 +13,10 @@ import jax_nvfp4
 
 DATA = Path(__file__).parent / "data"
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+
+# The relative L2 error allowed in a model's logits.
+TOLERANCE, GGUF_TOLERANCE = 1e-2, 1.5e-2
+
 DTYPES = {
     "U8": np.uint8,
     "I8": np.int8,
@@ -57,7 +61,8 @@ def write_gguf(file, tensors, architecture="test", metadata=None):
     """A tensor is an array, or (block bytes, ggml type name). Integers of the metadata are uint32."""
     writer = gguf.GGUFWriter(file, architecture)
     for key, value in (metadata or {}).items():
-        {int: writer.add_uint32, str: writer.add_string, list: writer.add_array}[type(value)](key, value)
+        adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+        adders.get(type(value), writer.add_array)(key, value)
     for name, value in tensors.items():
         array, kind = value if isinstance(value, tuple) else (value, None)
         writer.add_tensor(name, array, raw_dtype=kind and gguf.GGMLQuantizationType[kind])

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from checkpoints import BF16, DATA, E4M3, copy, ones, read, row_sums, write
+from checkpoints import BF16, DATA, E4M3, ones, read, row_sums, write
 
 from jax_nvfp4 import load_weights
 from jax_nvfp4._io import progress, safetensors_layers
@@ -117,18 +117,6 @@ def test_json_saved_on_windows(sharded, encoding):
         text = json.dumps(json.loads(source.read_text()), indent=2)
         (sharded / name).write_text(text, encoding, newline="\r\n")
     assert_loads(sharded)
-
-
-@pytest.mark.parametrize("setting", ["transform_config", "sparsity_config"])
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("target", [".", "model.safetensors"])
-def test_rotations_and_sparsity_are_refused(tmp_path, setting, nested, target):
-    folder = copy("qwen3_ct", tmp_path)
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"][setting] = {"format": "anything"}
-    (folder / "config.json").write_text(json.dumps({"text_config": config} if nested else config))
-    with pytest.raises(ValueError, match=rf"config\.json.*{setting} is not empty"):
-        load_weights(folder / target)
 
 
 def test_layers_are_classified_by_their_tensors_not_by_the_lists(tmp_path):

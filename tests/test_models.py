@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from checkpoints import GGUF_TOLERANCE, TOLERANCE
 from oracle import bits, relative_error
 from safetensors.numpy import load_file
 
@@ -50,7 +51,8 @@ def scored(model, given, out):
 def test_logits_match_the_producer(name):
     want = expected(name)
     got = load(name).logits(want["tokens"][None])
-    assert got.dtype == jnp.float32 and relative_error(got[0], want["logits"]) <= 3e-2
+    assert got.dtype == jnp.float32
+    assert relative_error(got[0], want["logits"]) <= (GGUF_TOLERANCE if name in FILES else TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["qwen3_modelopt", "qwen3_ct"])

@@ -1,15 +1,15 @@
-"""Configurations as they are written, and checkpoints that are unusual or wrong."""
+"""Checkpoints that are unusual or wrong, and `load`'s options."""
 
 import json
 import shutil
 from pathlib import Path
 
-import gguf
 import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checkpoints import TOLERANCE
 from oracle import relative_error
 from safetensors.numpy import load_file
 
@@ -19,6 +19,8 @@ from jax_nvfp4.models import _config
 
 DATA = Path(__file__).parent / "data"
 ATTENTION = "model.layers.0.self_attn."
+
+pytestmark = pytest.mark.filterwarnings("error:.*does not use")
 
 
 def variant(folder, name, edit=None, **settings):
@@ -33,32 +35,13 @@ def variant(folder, name, edit=None, **settings):
     return folder
 
 
+def adding(extra):
+    return lambda tensors: tensors.update(extra)
+
+
 def error_of(model, name):
     want = load_file(DATA / f"{name}.expected.safetensors")
     return relative_error(model.logits(want["tokens"][None])[0], want["logits"])
-
-
-def frequencies(name):
-    return load_file(DATA / f"{name}.expected.safetensors")["inv_freq"]
-
-
-@pytest.mark.parametrize("key", ["rope_type", "type", None])
-def test_llama3_rope_under_old_and_new_names(tmp_path, key):
-    scaling = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
-    old = {"rope_parameters": None, "rope_theta": 500000, "rope_scaling": {key: "llama3", **scaling}, "head_dim": None}
-    config = _config.from_folder(variant(tmp_path, "llama3_bf16", **(old if key else {})))
-    np.testing.assert_allclose(config.frequencies, frequencies("llama3_bf16"), rtol=1e-5)
-
-
-def test_an_old_config_with_a_byte_order_mark_and_crlf(tmp_path):
-    old = {"rope_parameters": None, "rope_theta": 1e6, "layer_types": None, "sliding_window": 32768, "model_type": None}
-    variant(tmp_path, "qwen2_bf16", **old)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id":\n[7, 2]}')
-    for file in tmp_path.glob("*.json"):
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    config = _config.from_folder(tmp_path)
-    np.testing.assert_allclose(config.frequencies, frequencies("qwen2_bf16"), rtol=1e-5)
-    assert config.end_tokens == (2, 7) and config.qkv_bias and config.tied
 
 
 def test_either_file_may_declare_an_fp8_cache(tmp_path):
@@ -66,37 +49,61 @@ def test_either_file_may_declare_an_fp8_cache(tmp_path):
     assert "float8_e4m3fn" in repr(models.load(tmp_path))
     (tmp_path / "hf_quant_config.json").unlink()
     assert "bfloat16" in repr(models.load(tmp_path))
-    assert _config.from_folder(DATA / "qwen3_ct").fp8_cache
-    assert not _config.from_folder(DATA / "qwen3_ct_mixed").fp8_cache
+    assert _config.from_folder(DATA / "qwen3_ct").quantized_cache
+    assert not _config.from_folder(DATA / "qwen3_ct_mixed").quantized_cache
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("scheme", "message"),
     [
-        ({"model_type": "gemma3"}, "model_type is 'gemma3'; the models that run are"),
-        ({"model_type": "qwen3_moe", "num_experts": 4}, "mixture of experts"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "rope_type is 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
-        ({"rope_scaling": "linear"}, "rope_scaling is 'linear'; it must be an object"),
-        ({"partial_rotary_factor": 0.5}, "RoPE on a part of each head"),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "sliding-window layers"),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": "1"}, "max_window_layers is '1'"),
-        ({"layer_types": 2}, "layer_types is 2; only a list of 'full_attention'"),
-        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'; it must be true or false"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"mlp_bias": True}, "mlp_bias is True"),
-        ({"head_dim": 96}, "the heads have 96 features"),
-        ({"hidden_size": None}, "hidden_size is missing"),
-        ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'; it must be a positive integer"),
-        ({"num_hidden_layers": 3}, "'model.layers.2.self_attn.q_proj.weight' is missing, as are 11 more"),
-        ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
-        ({"intermediate_size": 64}, r"gate_proj.weight' has shape \[96, 128\], but the configuration makes it \[64, "),
+        ({"num_bits": 8, "type": "float", "dynamic": True}, "kv_cache_scheme.dynamic is True"),
+        ({"num_bits": 8, "type": "float", "strategy": "attn_head"}, "kv_cache_scheme.strategy is 'attn_head'"),
+        ({"num_bits": 8, "type": "float", "symmetric": False}, "kv_cache_scheme.symmetric is False"),
+        ({"num_bits": 8, "type": "float", "group_size": 16}, "kv_cache_scheme.group_size is 16"),
+        ({"num_bits": 8, "type": "int"}, "kv_cache_scheme.type is 'int'"),
+        ({"num_bits": 4, "type": "float"}, "kv_cache_scheme.num_bits is 4"),
+        ("NVFP4", "kv_cache_scheme is 'NVFP4'"),
     ],
 )
-def test_a_model_that_would_decode_wrongly_is_refused(tmp_path, settings, message):
+def test_another_kind_of_cache_needs_a_16_bit_one_asked_for(tmp_path, scheme, message):
+    offset = adding({ATTENTION + "k_proj.k_bias": np.ones(64, "f4")})
+    variant(tmp_path, "qwen2_bf16", offset, quantization_config={"kv_cache_scheme": scheme})
+    for kv_dtype in (None, jnp.float8_e4m3fn):
+        with pytest.raises(ValueError, match=f"{message}.*kv_dtype bfloat16"):
+            models.load(tmp_path, kv_dtype=kv_dtype)
+    assert error_of(models.load(tmp_path, kv_dtype="bfloat16"), "qwen2_bf16") <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "message"),
+    [
+        (
+            "qwen2_bf16",
+            {"num_hidden_layers": 3},
+            "'model.layers.2.self_attn.q_proj.weight' is missing, as are 11 more$",
+        ),
+        ("qwen2_bf16", {"num_hidden_layers": 1}, r"does not use model\.layers\.1\..* and 7 more, so"),
+        ("qwen2_bf16", {"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
+        ("qwen2_bf16", {"mlp_bias": True}, "'model.layers.0.mlp.gate_proj.bias' is missing, as are 5 more"),
+        ("qwen2_bf16", {"intermediate_size": 64}, r"gate_proj.weight' has shape \[96, 128\], but .* makes it \[64, "),
+        ("llama3_bf16", {"attention_bias": False}, r"does not use model\.layers\.0\.self_attn\.k_proj\.bias"),
+        ("qwen3_ct", {"model_type": "llama"}, r"does not use model\.layers\.0\.self_attn\.k_norm\.weight"),
+    ],
+)
+def test_a_configuration_that_contradicts_the_tensors_is_refused(tmp_path, base, settings, message):
     with pytest.raises(ValueError, match=message):
-        models.load(variant(tmp_path, "qwen2_bf16", **settings))
+        models.load(variant(tmp_path, base, **settings))
+
+
+def test_attention_biases_count_where_the_configuration_is_silent(tmp_path):
+    assert error_of(models.load(variant(tmp_path, "llama3_bf16", attention_bias=None)), "llama3_bf16") <= TOLERANCE
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_not_passed_over(tmp_path, file):
+    (variant(tmp_path, "qwen2_bf16") / file).write_text("{}")
+    with pytest.raises(ValueError, match=f"{file} belongs to a PEFT adapter"):
+        models.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,10 @@ def test_a_model_that_would_decode_wrongly_is_refused(tmp_path, settings, messag
         (DATA / "qwen3_ct" / "model.safetensors", {}, "give the folder that holds config.json"),
         (DATA, {}, "config.json is missing"),
         (DATA / "blocks.gguf", {}, "general.architecture is"),
-        (DATA / "qwen3_ct", {"quantize": True}, "quantize is True; it must be 'nvfp4' or None"),
+        (DATA / "qwen3_ct", {"quantize": True}, "quantize is True; it must be 'nvfp4', 'fp8' or None"),
+        (DATA / "qwen3_ct", {"quantize_head": "int4"}, "quantize_head is 'int4'"),
+        (DATA / "qwen3_ct", {"strict": "no"}, "strict is 'no'"),
+        (DATA / "qwen3_ct", {"revision": "main"}, "revision is 'main'"),
         (DATA / "qwen3_ct", {"kv_dtype": "int8"}, "kv_dtype is int8"),
     ],
 )
@@ -116,20 +126,54 @@ def test_mistakes_are_named(path, options, message):
         models.load(path, **options)
 
 
-def test_unused_tensors_are_reported(tmp_path):
-    variant(tmp_path, "qwen2_bf16", lambda tensors: tensors.update({ATTENTION + "k_proj.k_bias": np.ones(3, "f4")}))
-    with pytest.warns(UserWarning, match=r"does not use model\.layers\.0\.self_attn\.k_proj\.k_bias$"):
+@pytest.mark.parametrize(
+    "name",
+    [
+        ATTENTION + "k_proj.k_bias",
+        ATTENTION + "sinks",
+        "model.layers.1.mlp.down_proj.bias",
+        "base_model.model.model.layers.0.mlp.up_proj.lora_magnitude_vector",
+        "model.norm.bias",
+        "lm_head.bias",
+    ],
+)
+def test_an_unused_tensor_of_the_text_model_is_an_error(tmp_path, name):
+    variant(tmp_path, "qwen2_bf16", adding({name: np.ones(128, "f4")}))
+    with pytest.raises(ValueError, match=f"does not use {name}, .*strict=False"):
+        models.load(tmp_path)
+    with pytest.warns(UserWarning, match=f"does not use {name}$") as caught:
+        assert error_of(models.load(tmp_path, strict=False), "qwen2_bf16") <= TOLERANCE
+    assert caught[0].filename == __file__
+
+
+def test_harmless_tensors_are_passed_over_and_those_of_other_models_reported(tmp_path):
+    harmless = ["rotary_emb.inv_freq", "q_proj.input_scale", "q_proj.input_zero_point", "q_scale", "k_scale", "v_scale"]
+    names = [ATTENTION + name for name in harmless] + ["vision_tower.layers.0.bias"]
+    variant(tmp_path, "qwen2_bf16", adding(dict.fromkeys(names, np.ones(1, "f4"))))
+    with pytest.warns(UserWarning, match=r"does not use vision_tower\.layers\.0\.bias$"):
         models.load(tmp_path)
 
 
+def test_missing_tensors_are_named_with_the_unexpected_ones(tmp_path):
+    def rename(tensors):
+        tensors[ATTENTION + "out_proj.weight"] = tensors.pop(ATTENTION + "o_proj.weight")
+
+    with pytest.raises(ValueError, match=r"o_proj\.weight' is missing\. .* not expect .*\.out_proj\.weight$"):
+        models.load(variant(tmp_path, "qwen2_bf16", rename), strict=False)
+
+
 def with_scales(folder, scales):
-    extra = {ATTENTION + name: np.asarray(value, "f4") for name, value in scales.items()}
-    return variant(folder, "qwen2_bf16", lambda tensors: tensors.update(extra))
+    return variant(folder, "qwen2_bf16", adding({ATTENTION + k: np.asarray(v, "f4") for k, v in scales.items()}))
 
 
-@pytest.mark.filterwarnings("error:.*does not use")
 @pytest.mark.parametrize(
-    "scales", [{"kv_scale": 0.5}, {"k_scale": [0.5], "v_scale": [2]}, {"qkv_proj.k_scale": 3, "qkv_proj.v_scale": 2}]
+    "scales",
+    [
+        {"kv_scale": 0.5},
+        {"k_scale": [0.5], "v_scale": [2]},
+        {"qkv_proj.k_scale": 3, "qkv_proj.v_scale": 2},
+        {"k_proj.output_scale": 3, "v_proj.output_scale": 2},
+    ],
 )
 def test_kv_scales_under_each_spelling(tmp_path, scales):
     first, second = models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)._weights.tree().layers
@@ -152,7 +196,7 @@ def test_linears_that_cannot_be_joined(tmp_path):
         for name in (ATTENTION + "v_proj.weight", "model.layers.1.mlp.up_proj.weight"):
             tensors[name] = jax_nvfp4.quantize(jax_nvfp4.dequantize(tensors[name]), "f16")
 
-    assert error_of(models.load(variant(tmp_path, "qwen2_bf16", edit)), "qwen2_bf16") <= 3e-2
+    assert error_of(models.load(variant(tmp_path, "qwen2_bf16", edit)), "qwen2_bf16") <= TOLERANCE
 
 
 def test_tables_keep_their_format_and_a_tied_head_shares_one():
@@ -165,38 +209,19 @@ def test_tables_keep_their_format_and_a_tied_head_shares_one():
     assert (tied.head.format, tied.layers[1].qkv.format) == ("bf16", "nvfp4")
 
 
+@pytest.mark.parametrize("name", ["qwen2_bf16", "llama3_bf16"], ids=["tied", "untied"])
+def test_the_head_is_quantized_on_request(name):
+    stored = jax_nvfp4.load_weights(DATA / name)
+    original = stored.get("lm_head.weight", stored["model.embed_tokens.weight"])
+    weights = models.load(DATA / name, quantize_head="nvfp4")._weights.tree()
+    assert (weights.embedding.format, weights.layers[0].down.format, weights.head.format) == ("bf16", "bf16", "nvfp4")
+    assert relative_error(jax_nvfp4.dequantize(weights.head), np.asarray(jax_nvfp4.dequantize(original), "f8")) <= 0.09
+
+
 def test_a_nan_in_the_checkpoint_is_not_sampled_from(tmp_path):
     variant(tmp_path, "qwen2_bf16", lambda tensors: tensors.update({"model.norm.weight": np.full(128, np.nan, "f4")}))
     with pytest.raises(FloatingPointError, match=r"the logits of prompts\[0\] are NaN"):
         models.load(tmp_path).generate([[1]])
-
-
-@pytest.mark.filterwarnings("error:.*does not use")
-@pytest.mark.parametrize(("name", "architecture"), [("llama3_bf16", "llama"), ("qwen2_bf16", "qwen2")])
-def test_gguf_with_biases_rope_factors_or_no_head(tmp_path, name, architecture):
-    llama = architecture == "llama"
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", architecture)
-    writer.add_block_count(2)
-    writer.add_embedding_length(128)
-    writer.add_feed_forward_length(96)
-    writer.add_head_count(2)
-    writer.add_head_count_kv(1)
-    writer.add_rope_freq_base(5e5 if llama else 1e6)
-    writer.add_layer_norm_rms_eps(1e-5 if llama else 1e-6)
-    writer.add_eos_token_id(9)
-    if llama:
-        writer.add_tensor("rope_freqs.weight", (5e5 ** (-np.arange(32) / 32) / frequencies(name)).astype("f4"))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
-    for key, value in load_file(DATA / name / "model.safetensors").items():
-        if llama and ("q_proj" in key or "k_proj" in key):
-            value = value.reshape(-1, 2, 32, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
-        writer.add_tensor(names.get_name(key, (".weight", ".bias")), value.astype("f2" if value.ndim == 2 else "f4"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    model = models.load(tmp_path)
-    assert error_of(model, name) <= 3e-2 and model._config.end_tokens == (9,)
 
 
 def test_only_what_is_needed_is_downloaded(monkeypatch):

@@ -1,21 +1,15 @@
-"""Which safetensors files make up a checkpoint, and what its configuration rules out."""
+"""Which safetensors files make up a checkpoint."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
+from jax_nvfp4._io import quantization
 from jax_nvfp4._io.safetensors_header import read_header
+from jax_nvfp4._io.settings import read_json
 from jax_nvfp4._io.stored import Stored, tensor_error
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
-
-# Settings that change what the tensors mean without showing in them.
-_REFUSED_SETTINGS = {
-    "transform_config": "the weights are rotated, and the rotations of the activations are not applied here",
-    "sparsity_config": "sparse weights are not supported",
-}
 
 
 def visible_files(folder: Path, pattern: str) -> list[Path]:
@@ -32,7 +26,7 @@ def read_folder(folder: Path) -> dict[str, Stored]:
         raise ValueError(f"{folder} has several indexes; pass one of {[index.name for index in indexes]}")
     if indexes:
         return read_index(indexes[0])
-    _check_config(folder)
+    quantization.check_folder(folder)
     files = visible_files(folder, "*.safetensors")
     for file in files:
         if shard := _SHARD.fullmatch(file.name):
@@ -46,7 +40,7 @@ def read_folder(folder: Path) -> dict[str, Stored]:
 
 
 def read_index(index: Path) -> dict[str, Stored]:
-    _check_config(index.parent)
+    quantization.check_folder(index.parent)
     places = _weight_map(index)
     for name, file in places.items():
         if not file.is_file():
@@ -63,7 +57,7 @@ def read_file(file: Path) -> dict[str, Stored]:
     tensors = read_header(file)
     shard = _SHARD.fullmatch(file.name)
     if shard or file.name == "model.safetensors":
-        _check_config(file.parent)
+        quantization.check_folder(file.parent)
     if shard and (index := file.with_name(f"{shard[1]}.safetensors.index.json")).is_file():
         layers = {name.rpartition(".")[0] for name in tensors if name.endswith((".weight", ".weight_packed"))}
         for name, place in _weight_map(index).items():
@@ -87,7 +81,7 @@ def _merge(files: Iterable[Path], places: dict[str, Path]) -> dict[str, Stored]:
 
 
 def _weight_map(index: Path) -> dict[str, Path]:
-    names = _read_json(index).get("weight_map")
+    names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise ValueError(f"{index} needs a 'weight_map' from tensor names to file names")
     for name, place in names.items():
@@ -97,26 +91,3 @@ def _weight_map(index: Path) -> dict[str, Path]:
         if not path.parts or path.anchor or ".." in path.parts:
             raise tensor_error(index, name, f"is placed in {place!r}, which is not a file inside the folder")
     return {name: index.parent / place for name, place in names.items()}
-
-
-def _check_config(folder: Path) -> None:
-    file = folder / "config.json"
-    if not file.is_file():
-        return
-    config = _read_json(file)
-    for model in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config"):
-            settings = model.get(key) if isinstance(model, dict) else None
-            for setting, reason in _REFUSED_SETTINGS.items():
-                if isinstance(settings, dict) and settings.get(setting):
-                    raise ValueError(f"{file}: {key}.{setting} is not empty: {reason}")
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())  # from bytes, json recognizes a BOM and UTF-16
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} holds a JSON {type(content).__name__} where an object is needed")
-    return content

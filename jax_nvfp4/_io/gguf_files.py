@@ -60,6 +60,17 @@ class Part:
             raise ValueError(f"{self.file}: {key!r} must be an integer but is {field.types[0].name}")
         return int(field.contents())
 
+    def settings(self, prefix: str) -> dict[str, Any]:
+        """The metadata whose keys start with `prefix`, by the rest of their keys. An array is not read."""
+
+        def value(key: str) -> Any:
+            field = self._fields[key]
+            if field.types[0] == GGUFValueType.ARRAY:
+                return "an array"
+            return self.text(key) if field.types[0] == GGUFValueType.STRING else field.contents()
+
+        return {key.removeprefix(prefix): value(key) for key in self._fields if key.startswith(prefix)}
+
 
 def read_model(file: Path) -> tuple[Part, dict[str, Stored]]:
     """The first part, which alone has the model's metadata, and the tensors of every part."""

@@ -1,18 +1,26 @@
 """A model's sizes and settings, from a folder's JSON files or a GGUF file's metadata."""
 
 import dataclasses
-import json
-import math
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from jax_nvfp4._base import checks
+from jax_nvfp4._io import quantization
+from jax_nvfp4._io.settings import Settings
+from jax_nvfp4._io.settings import read_json as read_json
+from jax_nvfp4.models import _rope, _understood
+from jax_nvfp4.models._decoder import Attention
+from jax_nvfp4.models._families import FAMILIES, Family, Windows
+from jax_nvfp4.models._rope import MOST_POSITIONS, Rope
 
-_ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+# Far above any real model's: Llama 3.1 405B has 126 layers, 128 heads and an MLP of 53,248.
+_MOST_LAYERS, _MOST_HEADS, _MOST_FEATURES = 1024, 4096, 2**20
+
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
-# config.json's names for the metadata under a GGUF file's architecture.
+# What config.json's keys are called under a GGUF file's architecture.
 _GGUF_KEYS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -22,15 +30,21 @@ _GGUF_KEYS = {
     "head_dim": "attention.key_length",
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "rope_type": "rope.scaling.type",
-    "rotary_dim": "rope.dimension_count",
+    "sliding_window": "attention.sliding_window",
     "num_experts": "expert_count",
 }
 
 
+class Biases(NamedTuple):
+    """Which linears have biases. None leaves it to the tensors."""
+
+    qkv: bool | None
+    out: bool | None
+    mlp: bool | None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Config:
+class _Sizes:
     layers: int
     hidden: int
     intermediate: int
@@ -39,184 +53,197 @@ class Config:
     head_dim: int
     context: int
     eps: float
-    frequencies: NDArray[np.float64]  # RoPE's radians per position, [head_dim / 2]
-    qk_norm: bool
-    qkv_bias: bool
-    out_bias: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Config(_Sizes):
+    family: Family
+    attention: tuple[Attention, ...]  # of each layer
+    ropes: tuple[Rope, ...]
+    biases: Biases
     tied: bool
-    fp8_cache: bool
     end_tokens: tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """Values under config.json's names, of which a null is as good as absent."""
-
-    file: Path
-    values: dict[str, Any]
-    spelling: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def error(self, key: str, rule: str) -> ValueError:
-        found = "missing" if self.get(key) is None else repr(self.get(key))
-        return ValueError(f"{self.file}: {self.spelling.get(key, key)} is {found}; {rule}")
-
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or value < least:
-            raise self.error(key, "it must be a positive integer" + " or 0" * (least == 0))
-        return value
-
-    def real(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.error(key, "it must be a positive number")
-        return float(value)
-
-    def flag(self, key: str) -> bool:
-        if self.get(key, False) not in (False, True):
-            raise self.error(key, "it must be true or false")
-        return bool(self.get(key))
-
-    def section(self, key: str) -> dict[str, Any]:
-        if not isinstance(self.get(key, {}), dict):
-            raise self.error(key, "it must be an object")
-        return self.get(key, {})
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in a file; an empty one, if there is no file."""
-    if not file.is_file():
-        return {}
-    try:
-        content = json.loads(file.read_bytes())  # from bytes, json recognizes a byte-order mark
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} holds a JSON {type(content).__name__} where an object is needed")
-    return content
+    quantized_cache: bool = False  # whether the checkpoint declares one
+    cache_problem: str | None = None  # why our FP8 cache cannot stand for the declared one, if it cannot
 
 
 def from_folder(folder: Path) -> Config:
+    for adapter in (folder / name for name in _ADAPTER_FILES):
+        if adapter.exists():
+            raise ValueError(
+                f"{adapter} belongs to a PEFT adapter, which would not be applied; merge it into its model with "
+                "peft's merge_and_unload, or move the adapter's files away to run the model without it"
+            )
     file = folder / "config.json"
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing; a model is a folder with a config.json, or a GGUF file")
-    settings = _Settings(file, read_json(file))
-    values = settings.values
-    # Before transformers 5, rope_theta stood beside a rope_scaling whose rope_type was once called type.
-    rope = settings.section("rope_parameters") | settings.section("rope_scaling")
-    values |= rope | {"rope_type": rope.get("rope_type") or rope.get("type")}
-    for name, model_type in _ARCHITECTURES.items():
-        if values.get("architectures") == [name]:
-            values.setdefault("model_type", model_type)
+    config = Settings.read(file)
+    family = _json_family(config)
+    quantized_cache, cache_problem = _cache(quantization.checked_blocks(config))
+    # A null, unlike an absent key, is one KV head per query head in every family.
+    default_kv_heads = None if "num_key_value_heads" in config.values else family.kv_heads
+    sizes = _sizes(config, context=family.context, head_dim=family.head_dim, kv_heads=default_kv_heads)
 
-    separate = folder / "hf_quant_config.json"
-    blocks = [settings.section(key) for key in ("quantization_config", "compression_config")]
-    blocks.append(_Settings(separate, read_json(separate)).section("quantization"))
-    generation = folder / "generation_config.json"
-    ends = _end_tokens(settings) + _end_tokens(_Settings(generation, read_json(generation)))
-    return _config(settings, any(map(_declares_fp8_cache, blocks)), ends)
+    layer_types, window = _layer_types(config, family, sizes.layers)
+    by_type = {name: _rope.from_json(config, name, sizes.head_dim, sizes.context) for name in sorted(set(layer_types))}
+    ropes = tuple(dict.fromkeys(by_type.values()))
+    attention = [Attention(window if name == _SLIDING else None, ropes.index(by_type[name])) for name in layer_types]
+    context = min(_before_dual_chunks(config), *(rope.context for rope in ropes))
+
+    bias = None if config.get("attention_bias") is None else config.flag("attention_bias")
+    mlp_bias = config.flag("mlp_bias")
+    ends = _end_tokens(config) + _end_tokens(Settings.read(folder / "generation_config.json"))
+    tied = config.flag("tie_word_embeddings")
+    _understood.check_json(config, family, sizes.head_dim)
+    return Config(
+        **vars(sizes) | {"context": context},
+        family=family,
+        attention=tuple(attention),
+        ropes=ropes,
+        biases=Biases(True, None, mlp_bias) if family.qkv_bias else Biases(bias, bias, mlp_bias),
+        tied=tied,
+        end_tokens=tuple(dict.fromkeys(ends)),
+        quantized_cache=quantized_cache,
+        cache_problem=cache_problem,
+    )
 
 
 def from_gguf(file: Path) -> Config:
     from jax_nvfp4._io.gguf_files import read_model  # which needs the gguf package
 
     first, tensors = read_model(file)
+    general = Settings(first.file, first.settings("general."), "general.")
+    if general.get("type") == "adapter":
+        raise general.error("type", "merge the adapter into its model first, with llama-export-lora")
+    prefix = f"{first.text('general.architecture')}."
+    metadata = Settings(first.file, first.settings(prefix), prefix, _GGUF_KEYS)
+    families = {family.gguf: family for family in FAMILIES.values() if family.gguf}
+    family = _family(general, "architecture", families, metadata)
+    sizes = _sizes(metadata, context=family.context)  # llama.cpp has no defaults by family for the heads
 
-    def value(key: str) -> Any:
-        return first._fields[key].contents() if key in first._fields else None
-
-    architecture = first.text("general.architecture")
-    spelling = {name: f"{architecture}.{key}" for name, key in _GGUF_KEYS.items()}
-    spelling["model_type"] = "general.architecture"
-    values = {name: value(key) for name, key in spelling.items()} | {"tie_word_embeddings": True}
-    if values["rope_type"] == "none":
-        values["rope_type"] = "default"
-    ends = [first.integer(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-    config = _config(_Settings(first.file, values, spelling), False, [end for end in ends if end is not None])
-
+    rope = _rope.from_gguf(metadata, sizes.head_dim, sizes.context)
     if stored := tensors.get("rope_freqs.weight"):  # Llama 3's scaling, as a divisor of each frequency
-        if stored.shape != config.frequencies.shape:
-            raise stored.error(f"is {stored}, but it must hold one float per pair: [{config.head_dim // 2}]")
+        if stored.shape != (sizes.head_dim // 2,):
+            raise stored.error(f"is {stored}, but it must hold one float per pair: [{sizes.head_dim // 2}]")
         stored.check_factors()
-        config = dataclasses.replace(config, frequencies=config.frequencies / stored.factors())
-    return config
+        rope = dataclasses.replace(rope, frequencies=tuple((rope.frequencies / stored.factors()).tolist()))
+    if 0 < metadata.count("sliding_window", 0, least=0, most=MOST_POSITIONS) < rope.context:
+        raise metadata.error("sliding_window", "llama.cpp ignores it in this architecture, and other engines do not")
+    _understood.check_gguf(metadata, sizes.head_dim)
 
-
-def _config(settings: _Settings, fp8_cache: bool, end_tokens: list[int]) -> Config:
-    _refuse_other_models(settings)
-    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    kv_heads, head_dim = settings.count("num_key_value_heads", heads), settings.count("head_dim", hidden // heads)
-    if heads % kv_heads:
-        raise settings.error("num_key_value_heads", f"it must divide the {heads} query heads")
-    if head_dim not in (64, 128, 256):
-        raise ValueError(f"{settings.file}: the heads have {head_dim} features; attention needs 64, 128 or 256")
-    for key, whole in (("partial_rotary_factor", 1), ("rotary_dim", head_dim)):
-        if settings.get(key, whole) != whole:
-            raise settings.error(key, "RoPE on a part of each head is not supported")
-    model_type, bias = settings.get("model_type"), settings.flag("attention_bias")
+    ends = [first.integer(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     return Config(
-        layers=settings.count("num_hidden_layers"),
-        hidden=hidden,
-        intermediate=settings.count("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        context=settings.count("max_position_embeddings", 2048 if model_type == "llama" else 32768),
-        eps=settings.real("rms_norm_eps", 1e-6),
-        frequencies=_frequencies(settings, head_dim),
-        qk_norm=model_type == "qwen3",
-        qkv_bias=bias or model_type == "qwen2",
-        out_bias=bias and model_type != "qwen2",
-        tied=settings.flag("tie_word_embeddings"),
-        fp8_cache=fp8_cache,
-        end_tokens=tuple(dict.fromkeys(end_tokens)),
+        **vars(sizes) | {"context": rope.context},
+        family=family,
+        attention=(Attention(window=None, rope=0),) * sizes.layers,
+        ropes=(rope,),
+        biases=Biases(qkv=family.qkv_bias or None, out=None, mlp=None),
+        tied=True,  # if the file has no head
+        end_tokens=tuple(dict.fromkeys(end for end in ends if end is not None)),
     )
 
 
-def _refuse_other_models(settings: _Settings) -> None:
-    supported = "the models that run are dense 'llama', 'qwen2' and 'qwen3'"
+def _json_family(config: Settings) -> Family:
+    named = next((name for name, row in FAMILIES.items() if config.get("architectures") == [row.architecture]), None)
+    return _family(config, "model_type", FAMILIES, config, default=named)
+
+
+def _family(
+    names: Settings, key: str, families: dict[str, Family], settings: Settings, default: str | None = None
+) -> Family:
+    """The row of `families` that `key` of `names` gives."""
+    supported = f"the models that run are dense {checks.one_of([repr(name) for name in families])}"
     if any(map(settings.get, _EXPERT_COUNTS)):
-        raise settings.error("model_type", f"this is a mixture of experts, and {supported}")
-    if settings.get("model_type") not in _ARCHITECTURES.values():
-        raise settings.error("model_type", supported)
-    if settings.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise settings.error("hidden_act", "only 'silu' is supported")
-    if settings.flag("mlp_bias"):
-        raise settings.error("mlp_bias", "biases in the MLP are not supported")
-    # Only the layers from max_window_layers on would slide.
-    slides = settings.flag("use_sliding_window") and settings.get("sliding_window")
-    if slides and settings.count("max_window_layers", 0, least=0) < settings.count("num_hidden_layers"):
-        raise settings.error("use_sliding_window", "sliding-window layers are not supported")
-    kinds = settings.get("layer_types", [])
-    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-        raise settings.error("layer_types", "only a list of 'full_attention' is supported")
+        raise names.error(key, f"this is a mixture of experts, and {supported}")
+    name = names.get(key, default)
+    if not isinstance(name, str) or name not in families:
+        raise names.error(key, supported)
+    return families[name]
 
 
-def _frequencies(settings: _Settings, head_dim: int) -> NDArray[np.float64]:
-    plain = settings.real("rope_theta", 10000.0) ** (-np.arange(0, head_dim, 2) / head_dim)
-    kind = settings.get("rope_type", "default")
-    if kind == "default":
-        return plain
-    if kind != "llama3":
-        raise settings.error("rope_type", "the RoPE types that run are 'default' and 'llama3'")
-    # Llama 3 slows the pairs that make few turns in the original context, keeps those that make many, and blends
-    # the ones between.
-    few, many = settings.real("low_freq_factor"), settings.real("high_freq_factor")
-    turns = plain * settings.count("original_max_position_embeddings") / (2 * math.pi)
-    return plain * np.interp(turns, [few, many], [1 / settings.real("factor"), 1])
+def _sizes(settings: Settings, *, context: int, head_dim: int | None = None, kv_heads: int | None = None) -> _Sizes:
+    """The keywords are the defaults."""
+    hidden = settings.count("hidden_size", most=_MOST_FEATURES)
+    heads = settings.count("num_attention_heads", most=_MOST_HEADS)
+    if kv_heads is None or heads % kv_heads:
+        kv_heads = heads
+    kv_heads = settings.count("num_key_value_heads", kv_heads, most=_MOST_HEADS)
+    if heads % kv_heads:
+        raise settings.error("num_key_value_heads", f"it must divide the {heads} query heads")
+    head_dim = settings.count("head_dim", head_dim or hidden // heads, most=_MOST_FEATURES)
+    if head_dim not in (64, 128, 256):
+        raise ValueError(f"{settings.file}: the heads have {head_dim} features; attention needs 64, 128 or 256")
+    return _Sizes(
+        layers=settings.count("num_hidden_layers", most=_MOST_LAYERS),
+        hidden=hidden,
+        intermediate=settings.count("intermediate_size", most=_MOST_FEATURES),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        context=settings.count("max_position_embeddings", context, most=MOST_POSITIONS),
+        eps=settings.real("rms_norm_eps", 1e-6, least=1e-30, most=1),
+    )
 
 
-def _declares_fp8_cache(block: dict[str, Any]) -> bool:
-    scheme = block.get("kv_cache_scheme") or block.get("kv_cache_quant_algo")
-    if isinstance(scheme, dict):
-        return (scheme.get("num_bits"), scheme.get("type")) == (8, "float")
-    return str(scheme).upper() == "FP8"
+def _layer_types(config: Settings, family: Family, layers: int) -> tuple[list[str], int | None]:
+    """The type of each layer, and the window of those that slide."""
+    window = _window(config, family)
+    listed = config.get("layer_types")
+    if not listed:
+        first = layers if window is None else 0
+        if window and family.windows is Windows.LATER_LAYERS:
+            first = config.count("max_window_layers", family.first_window_layer, least=0, most=MOST_POSITIONS)
+        return [_FULL if layer < first else _SLIDING for layer in range(layers)], window
+
+    if not isinstance(listed, list):
+        raise config.error("layer_types", f"it must be a list of {_FULL!r} and {_SLIDING!r}")
+    for layer, name in enumerate(listed):
+        if name not in (_FULL, _SLIDING):
+            raise config.error("layer_types", f"layer {layer} is {name!r:.50}, but only {_FULL!r} and {_SLIDING!r} run")
+    if _SLIDING not in listed:  # then its length is of no account, and people who drop layers leave it as it was
+        return [_FULL] * layers, None
+    if len(listed) != layers:
+        raise config.error("layer_types", f"it has {len(listed)} entries for {layers} layers")
+    if window is None:
+        switch = " with use_sliding_window true" * (family.windows is Windows.LATER_LAYERS)
+        reason = "this family has none" if family.windows is Windows.NEVER else f"there is no sliding_window{switch}"
+        raise config.error("layer_types", f"some layers have a sliding window, but {reason}")
+    return listed, window
 
 
-def _end_tokens(settings: _Settings) -> list[int]:
+def _window(config: Settings, family: Family) -> int | None:
+    switched_on = config.flag("use_sliding_window")
+    # A null, unlike an absent key, is no window.
+    if config.values.get("sliding_window", family.window) is None:
+        return None
+    if family.windows is Windows.NEVER:
+        if switched_on and config.get("sliding_window"):
+            raise config.error("use_sliding_window", "this family has no sliding-window layers")
+        return None
+    if family.windows is Windows.LATER_LAYERS and not switched_on:
+        return None
+    return config.count("sliding_window", family.window, most=MOST_POSITIONS)
+
+
+def _before_dual_chunks(config: Settings) -> int:
+    """Qwen's models for a million tokens renumber positions from their second chunk on. The first runs as usual."""
+    chunks = config.section("dual_chunk_attention_config")
+    if not chunks.values:
+        return MOST_POSITIONS
+    size = chunks.count("chunk_size", most=MOST_POSITIONS)
+    return size - chunks.count("local_size", 0, least=0, most=size - 1)
+
+
+def _cache(blocks: list[Settings]) -> tuple[bool, str | None]:
+    """A cache of a kind that does not run is no error yet, since a 16-bit one can take its place."""
+    try:
+        declarations = [_understood.declares_fp8_cache(block) for block in blocks]
+    except ValueError as error:
+        return True, str(error)
+    return any(declarations), None
+
+
+def _end_tokens(settings: Settings) -> list[int]:
     value = settings.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in tokens):

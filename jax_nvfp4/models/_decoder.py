@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Qwen2 and Qwen3, in public operations alone.
+"""The forward pass of every family, in public operations alone.
 
 Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
 bits in a prompt as in a decode step, whatever shares the call. Shapes are written with B rows of S tokens each.
@@ -17,7 +17,17 @@ from jax_nvfp4 import PagedKVCache, QuantizedWeight, chain, embed, fused_qkv, lo
 LAYERS_PER_CALL = 4
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """The settings in which one layer's attention may differ from another's."""
+
+    window: int | None  # how many tokens a query sees, its own included; None is all that came before
+    rope: int  # which of the model's RoPE tables it reads
+
+
 class Layer(NamedTuple):
+    attention: Attention
     attention_norm: jax.Array
     qkv: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight]  # apart, if they cannot be joined
     qkv_bias: jax.Array | None
@@ -29,7 +39,9 @@ class Layer(NamedTuple):
     out_bias: jax.Array | None
     mlp_norm: jax.Array
     gate_up: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]  # interleaved, or apart
+    gate_up_bias: jax.Array | tuple[jax.Array, jax.Array] | None  # likewise
     down: QuantizedWeight
+    down_bias: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -48,24 +60,30 @@ class Places(NamedTuple):
     page_table: jax.Array  # [B, pages]
     positions: jax.Array  # [B, S], negative for padding
     slots: jax.Array  # [B, S]
-    rope: tuple[jax.Array, jax.Array]  # [B, S, head_dim / 2] each
+    ropes: list[tuple[jax.Array, jax.Array]]  # for each table, cosines and sines [B, S, head_dim / 2]
 
 
 KV = tuple[jax.Array, jax.Array]  # one layer's pages of keys and of values
 
 
 def forward(
-    weights: Weights, cache: list[KV], rope: jax.Array, page_table: jax.Array, tokens: jax.Array, positions: jax.Array
+    weights: Weights,
+    cache: list[KV],
+    ropes: list[jax.Array],
+    page_table: jax.Array,
+    tokens: jax.Array,
+    positions: jax.Array,
 ) -> tuple[jax.Array, list[KV]]:
     """Stores `tokens` [B, S] in the cache, and gives their float32 residual stream [B, S, hidden].
 
-    `rope` is a table of cosines and sines, [2, positions, head_dim / 2].
+    Each of `ropes` is a table of cosines and sines, [2, positions, head_dim / 2].
     """
     page_size = cache[0][0].shape[1]
     page, offset = jnp.divmod(jnp.maximum(positions, 0), page_size)
     slots = jnp.take_along_axis(page_table, page, axis=1, mode="clip") * page_size + offset
-    cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in rope)
-    places = Places(page_table, positions, jnp.where(positions < 0, -1, slots), (cos, sin))
+    look_up = functools.partial(jnp.take, indices=positions, axis=0, mode="clip")
+    turns = [(look_up(cos), look_up(sin)) for cos, sin in ropes]
+    places = Places(page_table, positions, jnp.where(positions < 0, -1, slots), turns)
 
     x = embed(weights.embedding, tokens, dtype=jnp.float32)
     count = LAYERS_PER_CALL if tokens.shape[1] == 1 else 1
@@ -106,18 +124,19 @@ def _attention(x: jax.Array, layer: Layer, kv: KV, at: Places, eps: float) -> tu
         bias=layer.qkv_bias,
         q_norm=layer.q_norm,
         k_norm=layer.k_norm,
-        rope=at.rope,
+        rope=at.ropes[layer.attention.rope],
         eps=eps,
     )
-    y = paged_attention(q, cache, at.page_table, at.positions, out_dtype=jnp.bfloat16)
+    y = paged_attention(q, cache, at.page_table, at.positions, window=layer.attention.window, out_dtype=jnp.bfloat16)
     return matmul(y.reshape(*x.shape[:2], -1), layer.out, bias=layer.out_bias, residual=x), (cache.k, cache.v)
 
 
 def _mlp(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
     project = functools.partial(matmul, x, norm=layer.mlp_norm, eps=eps)
     if isinstance(layer.gate_up, QuantizedWeight):
-        hidden = project(layer.gate_up, swiglu=True, out_dtype=jnp.bfloat16)
+        hidden = project(layer.gate_up, bias=layer.gate_up_bias, swiglu=True, out_dtype=jnp.bfloat16)
     else:
-        gate, up = map(project, layer.gate_up)
+        biases = layer.gate_up_bias or (None, None)
+        gate, up = (project(w, bias=bias) for w, bias in zip(layer.gate_up, biases, strict=True))
         hidden = (jax.nn.silu(gate) * up).astype(jnp.bfloat16)
-    return matmul(hidden, layer.down, residual=x)
+    return matmul(hidden, layer.down, bias=layer.down_bias, residual=x)

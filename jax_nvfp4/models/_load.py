@@ -10,24 +10,45 @@ from jax_nvfp4._base import checks
 from jax_nvfp4.models import _checkpoint, _source
 from jax_nvfp4.models._model import Model
 
+QUANTIZE_FORMATS = ("nvfp4", "fp8")
+
 
 def load(
-    path_or_hub_id: str | os.PathLike[str], *, quantize: str | None = None, kv_dtype: DTypeLike | None = None
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    strict: bool = True,
+    quantize: str | None = None,
+    quantize_head: str | None = None,
+    kv_dtype: DTypeLike | None = None,
 ) -> Model:
-    """Loads a Llama, Qwen2 or Qwen3 model onto JAX's default device. It warns of tensors that it has no use for.
+    """Loads a Llama, Mistral, Qwen2 or Qwen3 model onto JAX's default device.
+
+    A setting that could change the results and is not implemented is an error that names it.
 
     Args:
       path_or_hub_id: a checkpoint folder, a GGUF file, a Hugging Face id, or such an id followed by `/FILE.gguf`.
-      quantize: `"nvfp4"` converts the layers' unquantized linears as they load. The embedding table and the head
-        stay as they are.
+      revision: a branch, tag or commit of the Hugging Face repository.
+      strict: whether a tensor of the text model that nothing uses is an error. If not, it gets a warning.
+      quantize: `"nvfp4"` or `"fp8"` converts the layers' unquantized linears as they load.
+      quantize_head: the same for an unquantized head. The embedding table stays as it is, even a tied one.
       kv_dtype: the cache's type: `float8_e4m3fn`, `bfloat16` or `float16`. By default it is FP8 if the checkpoint
         declares an FP8 cache, and else bfloat16.
     """
-    if quantize not in (None, "nvfp4"):
-        raise ValueError(f"load: quantize is {quantize!r}; it must be 'nvfp4' or None")
+    for name, format in (("quantize", quantize), ("quantize_head", quantize_head)):
+        if format not in (*QUANTIZE_FORMATS, None):
+            raise ValueError(f"load: {name} is {format!r}; it must be 'nvfp4', 'fp8' or None")
+    if strict not in (True, False):
+        raise ValueError(f"load: strict is {strict!r}; it must be True or False")
     fp8 = np.dtype(jnp.float8_e4m3fn)
     dtype = None if kv_dtype is None else checks.dtype("load: kv_dtype", kv_dtype, [fp8, jnp.bfloat16, jnp.float16])
-    path, config = _source.find(path_or_hub_id)
+
+    path, config = _source.find(path_or_hub_id, revision)
     if dtype is None:
-        dtype = fp8 if config.fp8_cache else np.dtype(jnp.bfloat16)
-    return Model(config, _checkpoint.read(path, config, quantize=bool(quantize), scaled_cache=dtype == fp8), dtype)
+        dtype = fp8 if config.quantized_cache else np.dtype(jnp.bfloat16)
+    if dtype == fp8 and config.cache_problem:
+        raise ValueError(f"{config.cache_problem}. With kv_dtype bfloat16 or float16, the model runs without it")
+    weights = _checkpoint.read(
+        path, config, quantize=quantize, quantize_head=quantize_head, scaled_cache=dtype == fp8, strict=strict
+    )
+    return Model(config, weights, dtype)

@@ -70,13 +70,20 @@ class Piece(NamedTuple):
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def prefill(
-    flat: FlatWeights, cache: list[KV], rope: jax.Array, page_table: jax.Array, tokens: jax.Array, positions: jax.Array
+    flat: FlatWeights,
+    cache: list[KV],
+    rope: list[jax.Array],
+    page_table: jax.Array,
+    tokens: jax.Array,
+    positions: jax.Array,
 ) -> tuple[jax.Array, list[KV]]:
     return _decoder.forward(flat.tree(), cache, rope, page_table, tokens, positions)
 
 
 @functools.partial(jax.jit, donate_argnames="state", static_argnames="count")
-def advance(flat: FlatWeights, state: State, rope: jax.Array, request: Request, count: int) -> tuple[State, jax.Array]:
+def advance(
+    flat: FlatWeights, state: State, rope: list[jax.Array], request: Request, count: int
+) -> tuple[State, jax.Array]:
     """Takes `count` decode steps. Their results are one array, so that they reach the host in one transfer."""
     weights = flat.tree()
 
@@ -123,10 +130,8 @@ def _empty_cache(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> list[K
 
 
 @functools.lru_cache(maxsize=4)
-def _rope_table(config: Config, length: int) -> jax.Array:
-    """Made on the host, so that no program has a cosine of its own."""
-    angles = np.outer(np.arange(length), config.frequencies)
-    return jax.device_put(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
+def _rope_table(config: Config, length: int) -> list[jax.Array]:
+    return jax.device_put([rope.table(length) for rope in config.ropes])
 
 
 def _power_of_two(size: int) -> int:

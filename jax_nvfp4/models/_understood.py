@@ -1,0 +1,85 @@
+"""The settings that a model's files may have besides those that `_config` reads, with the values that change nothing.
+
+The quantization of weights is judged in `_io/quantization.py`, and RoPE's own settings in `_rope.py`.
+"""
+
+import functools
+import math
+import re
+
+from jax_nvfp4._io.settings import Rule, Settings, anything
+from jax_nvfp4.models._families import Family
+from jax_nvfp4.models._rope import whole_heads
+
+# Every tool that touches a config.json leaves keys of its own there, so an unknown key is an error only if its name
+# has one of these words...
+_MATTERS = re.compile(
+    r"(^|_)(attention|attn|qk|qkv|causal|bidirectional|window|sliding|swa|alibi|m?rope|nope|rotary|yarn|ntk"
+    r"|quant[a-z]*|softcap[a-z]*|multipliers?|logits?_scal[a-z]*|position_embedding|per_layer|experts)(_|$)"
+)
+# ...and is not about training, or the choice of a kernel.
+_HARMLESS = re.compile(r"^_|dropout|pdrop|flash|implementation|fuse|fusion|fp32|recompute")
+
+
+def _softmax_scale(head_dim: int) -> Rule:
+    def check(settings: Settings, key: str) -> None:
+        scale = settings.real(key, least=0, most=1e6)
+        if scale and not math.isclose(scale, head_dim**-0.5, rel_tol=1e-6):
+            raise settings.error(key, f"only 1 / sqrt({head_dim}), for the size of a head, is supported")
+
+    return check
+
+
+def check_json(config: Settings, family: Family, head_dim: int) -> None:
+    rules: dict[str, Rule] = {
+        **dict.fromkeys(("hidden_act", "hidden_activation"), ("silu", "swish")),
+        **dict.fromkeys(("is_causal", "causal", "causal_attention", "use_rope", "scale_attn_weights"), (True,)),
+        **dict.fromkeys(("qk_norm", "use_qk_norm", "qk_layernorm"), (family.qk_norm,)),
+        **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+        **dict.fromkeys(("rope_ratio", "rope_scaling_factor"), (1,)),
+        **dict.fromkeys(("rotary_pct", "rotary_percent", "rope_pct"), whole_heads),
+        "rotary_dim": functools.partial(whole_heads, whole=head_dim),
+        "position_embedding_type": ("rope", "rotary"),
+        "attention_multiplier": _softmax_scale(head_dim),
+        "query_pre_attn_scalar": (head_dim,),
+        # These are read only where they apply.
+        **dict.fromkeys(("rope_theta", "sliding_window", "use_sliding_window", "max_window_layers"), anything),
+        # The tensors show whether there are biases.
+        **dict.fromkeys(("qkv_bias", "add_qkv_bias", "attention_qkv_bias", "attention_out_bias"), anything),
+        "output_attentions": anything,
+        "sparse_attention_config": anything,  # ModelOpt's leave to skip scores too small to count
+    }
+    config.check_rest(rules, lambda key: bool(_MATTERS.search(key.lower())) and not _HARMLESS.search(key.lower()))
+
+
+def check_gguf(metadata: Settings, head_dim: int) -> None:
+    """Every key under the architecture's name describes the model, so all of them matter."""
+    rules: dict[str, Rule] = {
+        "attention.causal": (True,),
+        "attention.value_length": (head_dim,),
+        "attention.scale": _softmax_scale(head_dim),
+        "tensor_data_layout": ("reference", "Meta AI original pth"),
+        "rope.scaling.yarn_ext_factor": (1, -1),  # -1 is "not set"
+        **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (1, 0)),  # and so is 0
+        **dict.fromkeys(("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon"), anything),
+        **dict.fromkeys(("pooling_type", "classifier.output_labels"), anything),  # for other results than logits
+    }
+    metadata.check_rest(rules)
+
+
+def declares_fp8_cache(block: Settings) -> bool:
+    """Whether a block of quantization settings asks for an FP8 cache. One that asks for another kind is an error."""
+    declared = False
+    for key in ("kv_cache_scheme", "kv_cache_quant_algo"):
+        if not block.get(key) or str(block.get(key)).lower() == "none":
+            continue
+        declared = True
+        if not isinstance(block.get(key), dict):
+            block.choice(key, ["FP8", "static"])  # the second is how checkpoints of `quant_method: fp8` say it
+            continue
+        scheme = block.section(key)
+        scheme.choice("type", ["float"])
+        scheme.choice("num_bits", [8])
+        records = dict.fromkeys(("observer", "observer_kwargs", "scale_dtype", "zp_dtype"), anything)
+        scheme.check_rest({"dynamic": (False,), "strategy": ("tensor",), "symmetric": (True,), **records})
+    return declared
