@@ -45,10 +45,8 @@ def _normal(shape: tuple[int, ...], dtype: Any, deviation: float = 1) -> jax.Arr
 
 def file_bytes(format: str, n: int, k: int) -> int:
     """A weight's size in its file, which is what the floor counts."""
-    inputs, size = {"nvfp4": (16, 9), "fp8": (1, 1), "bf16": (1, 2), "f16": (1, 2)}.get(format) or (
-        TYPES[format].inputs,
-        TYPES[format].size,
-    )
+    sizes = {"nvfp4": (16, 9), "fp8": (1, 1), "fp8_block": (1, 1), "bf16": (1, 2), "f16": (1, 2)}
+    inputs, size = sizes.get(format) or (TYPES[format].inputs, TYPES[format].size)
     return n * k // inputs * size
 
 
@@ -68,8 +66,9 @@ def _random_weight(format: str, n: int, k: int) -> jax_nvfp4.QuantizedWeight:
 
     if format == "nvfp4":
         return jax_nvfp4.from_nvfp4(tall(data(k // 2)), tall(data(k // 16, 0x50, 0x7E)), 1e-5)
-    if format == "fp8":
-        return jax_nvfp4.from_fp8(tall(data(k, 0, 0x7F) | data(k) & 0x80), 1e-4)
+    if format in ("fp8", "fp8_block"):
+        scale = np.full(() if format == "fp8" else (-(-n // 128), -(-k // 128)), 1e-4, np.float32)
+        return jax_nvfp4.from_fp8(tall(data(k, 0, 0x7F) | data(k) & 0x80), scale)
     if format in ("bf16", "f16"):
         rows = rng.normal(size=(256, k)).astype("bfloat16" if format == "bf16" else "float16")
         return jax_nvfp4.quantize(tall(rows).T, format)
