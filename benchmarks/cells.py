@@ -31,7 +31,10 @@ GGUF_SHAPES = {
     "Q5_0": [(2816, 2112)],
     "Q8_0": [(2816, 2112), (24576, 4096)],
 }
-OTHER_FORMATS = ("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "fp8")
+OTHER_FORMATS = {  # their row counts; Q4_K is here as a yardstick on the same shapes
+    **dict.fromkeys(("Q4_K", "Q2_K", "Q3_K", "fp8_block"), (1, 8, 16)),
+    **dict.fromkeys(("Q5_K", "Q5_1", "Q4_0", "Q4_1", "IQ4_XS", "IQ4_NL", "MXFP4", "fp8"), (1, 16)),
+}
 OTHER_SHAPES = list(dict.fromkeys(shape for shapes in GGUF_SHAPES.values() for shape in shapes))
 ROWS = (1, 8, 16, 32, 64)
 PREFILL_ROWS = (256, 2048)
@@ -74,9 +77,9 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
             yield from (Cell("gguf", format, n, k, rows) for rows in (1, 4, 8, 16, 64))
             yield from (Cell("gguf", format, n, k, rows, "float32") for rows in (1, 8))
     yield from (Cell("gguf", "nvfp4", n, k, 64) for n, k in GGUF_SHAPES["Q4_K"])
-    for format in OTHER_FORMATS:
+    for format, counts in OTHER_FORMATS.items():
         block = TYPES[format].inputs if format in TYPES else 1
-        yield from (Cell("other", format, n, k, rows) for n, k in OTHER_SHAPES if k % block == 0 for rows in (1, 16))
+        yield from (Cell("other", format, n, k, rows) for n, k in OTHER_SHAPES if k % block == 0 for rows in counts)
     for format in ("bf16", "f16"):
         for n, k in SHAPES.values():
             yield from (Cell("16-bit", format, n, k, rows, peers=("cublas",)) for rows in ROWS)

@@ -7,10 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cells
+import numpy as np
 import pytest
 import report
 import run
-from workloads import file_bytes
+from workloads import file_bytes, random_weight
+
+import jax_nvfp4
 
 RESULTS = Path(run.__file__).parent / "results"
 CELLS = list(dict.fromkeys(cells.cells(lambda rows, n, k: "wide" if rows > 2000 else "warpgroup")))
@@ -65,6 +68,13 @@ def test_the_model_is_saved_before_any_cell_is_timed(card, tmp_path, monkeypatch
 def test_every_weight_is_whole_blocks():
     for cell in (cell for cell in CELLS if cell.suite in ("gguf", "other", "prefill")):
         assert file_bytes(cell.format, 256, cell.k) == 256 * file_bytes(cell.format, 1, cell.k), cell
+
+
+@pytest.mark.parametrize("format", cells.OTHER_FORMATS)
+def test_a_random_weight_is_of_its_format_finite_and_not_zero(format):
+    w = random_weight(format, 130, 256)
+    values = np.asarray(jax_nvfp4.dequantize(w))
+    assert w.format == format and np.isfinite(values).all() and np.count_nonzero(values) > values.size / 2
 
 
 @pytest.mark.parametrize("resume", [False, True])
