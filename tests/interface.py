@@ -29,21 +29,23 @@ def _default(value):
 
 
 def parameters(function):
-    if isinstance(function, type):
-        function = function.__init__  # NNX's metaclass hides it behind (*args, **kwargs)
-    signature = inspect.signature(function).parameters.values()
-    return [[one.name, one.kind.name, _default(one.default)] for one in signature if one.name != "self"]
+    if isinstance(function, type):  # NNX's metaclass hides the constructor's behind (*args, **kwargs)
+        return parameters(function.__init__)[1:]
+    return [[one.name, one.kind.name, _default(one.default)] for one in inspect.signature(function).parameters.values()]
 
 
 def _members(cls):
     """Those that this package defines, and not Flax. An attribute has None for its parameters."""
-    owners = [base for base in cls.__mro__ if base.__module__.startswith("jax_nvfp4")]
-    names = {name for base in owners for name in vars(base)}
-    if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-    for name in sorted(name for name in names - FROM_FLAX if name in OPERATORS or not name.startswith("_")):
-        is_field = name in getattr(cls, "__dataclass_fields__", ())
-        yield name, parameters(getattr(cls, name)) if not is_field and inspect.isroutine(getattr(cls, name)) else None
+    fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    defined = {name for base in cls.__mro__ if base.__module__.startswith("jax_nvfp4") for name in vars(base)}
+    for name in sorted((fields | defined) - FROM_FLAX):
+        if name.startswith("_") and name not in OPERATORS:
+            continue
+        if name in fields or not inspect.isroutine(method := getattr(cls, name)):
+            yield name, None
+        else:
+            takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
+            yield name, parameters(method)[takes_self:]
 
 
 def signatures():
