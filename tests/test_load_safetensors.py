@@ -74,12 +74,42 @@ def test_pre_quant_scale_travels_inside_the_weight(load, layer):
     np.testing.assert_array_equal(row_sums(weights["L.weight"]), 320)
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 1)])
-def test_fp8_scale_per_tensor_or_per_output(load, shape):
+@pytest.mark.parametrize("name", ["L.weight_scale", "L.weight_scale_inv"])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (3,), (3, 1)])
+def test_fp8_scale_per_tensor_or_per_output(load, shape, name):
     codes = np.arange(-10, 11).reshape(3, 7).astype(E4M3)
     scale = np.array([0.5, 0, 7], BF16)[: int(np.prod(shape))]
-    weight = load({"L.weight": codes, "L.weight_scale": scale.reshape(shape)})["L.weight"]
+    weight = load({"L.weight": codes, name: scale.reshape(shape)})["L.weight"]
     np.testing.assert_array_equal(rows(weight), codes.astype(np.float32) * scale.astype(np.float32)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("weight_scale_inv", (2, 3)), ("weight_scale", (2, 3)), ("weight_scale", (2, 1, 3, 1))]
+)
+def test_fp8_scale_per_block(load, name, shape):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.normal(0, 100, (130, 300)).clip(-448, 448).astype(E4M3), rng.random((2, 3), np.float32)
+    scales[1, 0] = 0
+    weight = load({"L.weight": codes, f"L.{name}": scales.reshape(shape)})["L.weight"]
+    np.testing.assert_array_equal(
+        rows(weight), codes.astype("f4") * np.kron(scales, np.ones((128, 128), "f4"))[:130, :300]
+    )
+
+
+@pytest.mark.parametrize("producer", ["modelopt", "ct"])
+def test_mxfp4_equals_the_producers_values(producer):
+    weights = load_weights(DATA / "mxfp4_layers.safetensors")
+    assert weights[f"{producer}.weight"].format == "MXFP4"
+    np.testing.assert_array_equal(rows(weights[f"{producer}.weight"]), weights[f"{producer}.ref_dequant"])
+
+
+@pytest.mark.parametrize("stem", ["a.down_proj_", "a.down_proj.", "a.down_proj.weight_", "a.down_proj.weight."])
+def test_mxfp4_in_blocks_and_scales(load, stem):
+    stored = read(DATA / "mxfp4_layers.safetensors")
+    scales = stored["modelopt.weight_scale"]
+    weights = load({stem + "blocks": stored["modelopt.weight"].reshape(*scales.shape, 16), stem + "scales": scales})
+    assert list(weights) == ["a.down_proj.weight"]
+    np.testing.assert_array_equal(rows(weights["a.down_proj.weight"]), stored["modelopt.ref_dequant"])
 
 
 @pytest.mark.parametrize(("dtype", "form"), [(BF16, "bf16"), (np.float16, "f16"), (np.float32, "f32")])
@@ -164,11 +194,24 @@ def zeros(dtype, *shape):
 FP8 = {"L.weight": zeros(E4M3, 256, 256)}
 REFUSALS = {
     "svd": (ones() | {"L.svdquant_lora_a": zeros(BF16, 2, 256)}, "L.svdquant_lora_a", "NVFP4_SVD"),
-    "mxfp4": (
-        {"L.weight_packed": zeros(np.uint8, 4, 128), "L.weight_scale": zeros(np.uint8, 4, 8)},
-        "L.weight_scale",
-        "MXFP4",
+    "mxfp4 with a global scale": (
+        ones() | {"L.weight_scale": zeros(np.uint8, 4, 8)},
+        "L.weight_scale_2",
+        "no meaning",
     ),
+    "mxfp4 with a NaN": (
+        {"L.weight": zeros(np.uint8, 1, 32), "L.weight_scale": np.array([[127, 255]], np.uint8)},
+        "L.weight_scale",
+        "NaN at [0, 1]",
+    ),
+    "blocks without scales": ({"L.blocks": zeros(np.uint8, 4, 2, 16)}, "L.blocks", "'L.scales' is missing"),
+    "blocks with other scales": (
+        {"L_blocks": zeros(np.uint8, 4, 2, 16), "L_scales": zeros(np.uint8, 4, 4)},
+        "L_scales",
+        "U8 [4, 2]",
+    ),
+    "blocks and a weight": (ones() | {"L_blocks": zeros(np.uint8, 4, 8, 16)}, "L_blocks", "both"),
+    "mxfp8": (FP8 | {"L.weight_scale": zeros(np.uint8, 256, 8)}, "L.weight_scale", "per output"),
     "groups of 32": (ones() | {"L.weight_scale": zeros(E4M3, 4, 8)}, "L.weight_scale", "F8_E4M3 [4, 16]"),
     "float block scales": (ones() | {"L.weight_scale": zeros(BF16, 4, 16)}, "L.weight_scale", "F8_E4M3"),
     "padded scales": (ones() | {"L.weight_scale": zeros(E4M3, 128, 16)}, "L.weight_scale", "[4, 16]"),
@@ -182,11 +225,21 @@ REFUSALS = {
         "no meaning",
     ),
     "both matrices": (ones() | ones(producer="ct"), "L.weight_packed", "both"),
-    "fp8 blocks": (FP8 | {"L.weight_scale": np.ones((2, 2), BF16)}, "L.weight_scale", "per block"),
-    "fp8 inverse": (
-        FP8 | {"L.weight_scale_inv": np.ones((2, 2), BF16)},
+    "fp8 blocks of 64": (FP8 | {"L.weight_scale_inv": np.ones((4, 4), BF16)}, "L.weight_scale_inv", "128 ([2, 2])"),
+    "fp8 groups of 96": (
+        {"L.weight": zeros(E4M3, 4, 192), "L.weight_scale": np.ones((4, 2), BF16)},
+        "L.weight_scale",
+        "128 x 128",
+    ),
+    "fp8 with both scales": (
+        FP8 | {"L.weight_scale": np.ones((), BF16), "L.weight_scale_inv": np.ones((), BF16)},
+        "L.weight_scale",
+        "no meaning",
+    ),
+    "fp8 block scale NaN": (
+        FP8 | {"L.weight_scale_inv": np.full((2, 2), np.nan, BF16)},
         "L.weight_scale_inv",
-        "block-scaled",
+        "finite",
     ),
     "fp8 per input": (FP8 | {"L.weight_scale": np.ones((1, 256), BF16)}, "L.weight_scale", "per output"),
     "fp8 without scale": (FP8, "L.weight", "'L.weight_scale' is missing"),

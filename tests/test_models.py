@@ -20,7 +20,7 @@ from jax_nvfp4.models._engine import sampling
 
 DATA = Path(__file__).parent / "data"
 FOLDERS = ["qwen3_modelopt", "qwen3_ct", "qwen3_modelopt_mixed", "qwen3_ct_mixed", "qwen3_modelopt_awq"]
-FOLDERS += ["qwen2_bf16", "llama3_bf16"]
+FOLDERS += ["qwen2_bf16", "llama3_bf16", "qwen3_fp8_yarn"]
 FILES = {"qwen3_Q4_K_M": "qwen3_Q4_K_M.gguf", "llama_Q5_K_M": "llama_Q5_K_M-00001-of-00002.gguf"}
 
 

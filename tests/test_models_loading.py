@@ -218,6 +218,14 @@ def test_the_head_is_quantized_on_request(name):
     assert relative_error(jax_nvfp4.dequantize(weights.head), np.asarray(jax_nvfp4.dequantize(original), "f8")) <= 0.09
 
 
+def test_quantizing_to_fp8():
+    model = models.load(DATA / "qwen2_bf16", quantize="fp8", quantize_head="fp8")
+    weights = model._weights.tree()
+    layer = weights.layers[1]
+    assert {w.format for w in (layer.qkv, layer.out, layer.gate_up, layer.down, weights.head)} == {"fp8"}
+    assert TOLERANCE < error_of(model, "qwen2_bf16") <= 0.1  # E4M3 moves each weight by about 3%
+
+
 def test_a_nan_in_the_checkpoint_is_not_sampled_from(tmp_path):
     variant(tmp_path, "qwen2_bf16", lambda tensors: tensors.update({"model.norm.weight": np.full(128, np.nan, "f4")}))
     with pytest.raises(FloatingPointError, match=r"the logits of prompts\[0\] are NaN"):

@@ -1,5 +1,6 @@
 """config.json as people write it: each setting gives transformers' result, or an error that names it."""
 
+import functools
 import re
 
 import jax.numpy as jnp
@@ -266,9 +267,17 @@ def test_windows_biases_and_yarn_add_no_call_on_cuda(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"quantize": "nvfp4", "quantize_head": "nvfp4", "kv_dtype": "float8_e4m3fn"}])
-def test_sampling_equals_scoring_with_windows_biases_and_yarn(tmp_path, options):
-    model, rng = everything(tmp_path, **options), np.random.default_rng(0)
+@pytest.mark.parametrize(
+    "load",
+    [
+        everything,
+        functools.partial(everything, quantize="nvfp4", quantize_head="fp8", kv_dtype="float8_e4m3fn"),
+        lambda _: models.load(DATA / "qwen3_fp8_yarn"),
+    ],
+    ids=["bf16", "quantized", "fp8 blocks"],
+)
+def test_sampling_equals_scoring_with_windows_biases_and_yarn(tmp_path, load):
+    model, rng = load(tmp_path), np.random.default_rng(0)
     given = [rng.integers(3, 96, length).tolist() for length in (250, 1, 400, 129, 10, 23, 24, 63)]
     out = model.generate(given, 24, temperature=1.0, end_tokens=())
     for got, want in zip(out.logprobs, scored(model, given, out), strict=True):

@@ -84,6 +84,23 @@ def test_every_kind_of_value_loads_back_bit_for_bit(file):
         assert (8 + size + header[name]["data_offsets"][0]) % width == 0, name
 
 
+def test_mxfp4_and_fp8_in_blocks_are_saved_as_their_producers_wrote_them(file):
+    for source in (DATA / "qwen3_fp8_yarn", DATA / "mxfp4_layers.safetensors"):
+        save_weights(file, load_weights(source))
+        want = {name.removesuffix("_packed"): value for name, value in checkpoints.read(source).items()}
+        assert_same(checkpoints.read(file), want)
+
+
+def test_mxfp4_from_gguf_and_joined_fp8_blocks_load_back(file):
+    first, second = (jax_nvfp4.from_fp8(BYTES, np.full((1, 1), scale, "f4")) for scale in (0.5, 3))
+    weights = {"one.weight": first, "joined.weight": jax_nvfp4.interleave(first, second)}
+    weights["gguf.weight"] = load_weights(DATA / "blocks.gguf")["MXFP4.ragged.weight"]
+    save_weights(file, weights)
+    for name, w in load_weights(file).items():
+        assert w.format == weights[name].format
+        assert_same(jax_nvfp4.dequantize(w), jax_nvfp4.dequantize(weights[name]))
+
+
 def test_a_joined_unquantized_weight_keeps_its_values(file):
     save_weights(file, {"weight": jax_nvfp4.concatenate([jax_nvfp4.quantize(ROWS.T, "bf16")] * 2)})
     np.testing.assert_array_equal(jax_nvfp4.dequantize(load_weights(file)["weight"]), np.hstack([ROWS.T] * 2))
@@ -138,6 +155,7 @@ def small():
         (lambda: {"a.weight": small(), "a.weight_scale": FACTORS}, r"'a.weight_scale'.* reserved"),
         (lambda: {"a.weight": small(), "a.pre_quant_scale": FACTORS}, "reserved"),
         (lambda: {"a.qweight": CODES}, "reserved"),
+        (lambda: {"a.blocks": CODES[:, None]}, "reserved"),
         (lambda: {"__metadata__": CODES}, "reserved"),
         (lambda: {"a": np.ones(3)}, "float64, which would load as float32"),
         (lambda: {"a": np.ones(3, ">f4")}, "it must be bool, uint8"),

@@ -22,7 +22,7 @@ _MODELOPT_ALGORITHMS = (
 )
 _COMPRESSED_TENSORS_FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "float-quantized", "naive-quantized"),
-    *("mixed-precision", "dense"),
+    *("mixed-precision", "dense", "fakequant"),
 )
 
 

@@ -4,23 +4,38 @@ A configuration's lists of quantized and excluded modules play no part: they oft
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from jax_nvfp4._io.stored import FLOAT_KINDS, Step, Stored, array_step, to_array
 from jax_nvfp4._weight import QuantizedWeight
-from jax_nvfp4._weight.convert import from_dense, from_fp8, from_nvfp4
+from jax_nvfp4._weight.convert import from_dense, from_fp8, from_mxfp4, from_nvfp4
 
-_SUPPORTED = "the layers that load are NVFP4, FP8 E4M3 with one scale or one per output, BF16, F16 and F32"
+_SUPPORTED = (
+    "the layers that load are NVFP4, MXFP4, BF16, F16, F32, and FP8 E4M3 with one scale, one per output or one per "
+    "block of 128 x 128"
+)
+FP8_BLOCK = 128
+_EXPONENT_KINDS = ("U8", "F8_E8M0")
 
 # Tensors that a matrix cannot do without, by the end of their names. Each must end up inside a weight.
-_PARTS = ("weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale", "pre_quant_scale")
+_PARTS = (
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "pre_quant_scale",
+)
+
+# OpenAI's MXFP4: `L.blocks` with `L.scales`, or the same with an underscore, or either after `L.weight`.
+_BLOCKS = re.compile(r"(.+?)(\.weight)?[._]blocks")
 
 _FOREIGN = {
     "svdquant_lora_a": "a low-rank term of NVFP4_SVD, without which the layer is wrong",
     "svdquant_lora_b": "a low-rank term of NVFP4_SVD, without which the layer is wrong",
-    "weight_scale_inv": "the scale of block-scaled FP8",
     "weight_zero_point": "the zero point of an asymmetric quantization",
     "weight_g_idx": "the column order of a GPTQ layer",
     "qweight": "the packed integers of a GPTQ or AWQ layer",
@@ -37,7 +52,7 @@ _FOREIGN = {
 def plan(tensors: Mapping[str, Stored]) -> list[Step]:
     """One step for each matrix with its scales, and one for each other tensor."""
     for name, tensor in tensors.items():
-        if what := _FOREIGN.get(name.rpartition(".")[2]):
+        if (what := _FOREIGN.get(name.rpartition(".")[2])) and not is_mxfp4_matrix(name, tensor.kind, tensor.shape):
             raise tensor.error(f"is {what}; {_SUPPORTED}")
     layers = {name: step for name, tensor in tensors.items() if (step := _layer(tensor, tensors))}
     absorbed = {source.name for step in layers.values() for source in step.sources}
@@ -57,7 +72,14 @@ def is_reserved(name: str) -> bool:
     return name.endswith(_PARTS) or name.rpartition(".")[2] in _FOREIGN
 
 
+def is_mxfp4_matrix(name: str, kind: str, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor has the name and the shape, [N, K/32, 16], of one matrix's codes in OpenAI's layout."""
+    return kind == "U8" and shape[2:] == (16,) and bool(_BLOCKS.fullmatch(name))
+
+
 def _layer(weight: Stored, tensors: Mapping[str, Stored]) -> Step | None:
+    if is_mxfp4_matrix(weight.name, weight.kind, weight.shape):
+        return _openai_mxfp4(weight, tensors)
     part = weight.name.rpartition(".")[2]
     if part not in ("weight", "weight_packed"):
         return None
@@ -69,7 +91,10 @@ def _layer(weight: Stored, tensors: Mapping[str, Stored]) -> Step | None:
     if part == "weight_packed" and f"{prefix}weight" in tensors:
         raise weight.error(f"and {prefix + 'weight'!r} both claim to be the layer's matrix")
     if weight.kind == "U8":
-        step = _nvfp4(weight, prefix, tensors)
+        scales = _companion(weight, f"{prefix}weight_scale", tensors)
+        # The two have the same names. MXFP4 has a scale for every 16 bytes of codes, and NVFP4 for every 8.
+        is_mxfp4 = scales.kind in _EXPONENT_KINDS and scales.shape == (weight.shape[0], weight.shape[1] / 16)
+        step = _mxfp4(f"{prefix}weight", weight, scales) if is_mxfp4 else _nvfp4(weight, scales, prefix, tensors)
     elif part == "weight" and weight.kind == "F8_E4M3":
         step = _fp8(weight, prefix, tensors)
     elif part == "weight" and weight.kind in FLOAT_KINDS:
@@ -81,11 +106,8 @@ def _layer(weight: Stored, tensors: Mapping[str, Stored]) -> Step | None:
     return step
 
 
-def _nvfp4(codes: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Step:
+def _nvfp4(codes: Stored, scales: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Step:
     n, k = codes.shape[0], 2 * codes.shape[1]
-    scales = _companion(codes, f"{prefix}weight_scale", tensors)
-    if scales.kind in ("U8", "F8_E8M0") and k % 32 == 0 and scales.shape == (n, k // 32):
-        raise scales.error(f"is {scales}, one exponent per 32 weights, which is MXFP4; {_SUPPORTED}")
     if k % 16:
         raise codes.error(f"is {codes}, so K is {k}; NVFP4 needs a multiple of 16")
     if scales.kind not in ("F8_E4M3", "U8") or scales.shape != (n, k // 16):
@@ -95,7 +117,7 @@ def _nvfp4(codes: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Step:
     divides = codes.name.endswith("weight_packed")
     outer = _companion(codes, prefix + ("weight_global_scale" if divides else "weight_scale_2"), tensors)
     _check_output_scale(outer, n)
-    _check_block_scales(scales)
+    _check_block_scales(scales, nan_bits=0x7F)
 
     def build() -> QuantizedWeight:
         with np.errstate(over="ignore"):  # from_nvfp4 refuses the infinity
@@ -105,9 +127,41 @@ def _nvfp4(codes: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Step:
     return Step(f"{prefix}weight", (codes, scales, outer), build)
 
 
+def _mxfp4(name: str, codes: Stored, scales: Stored) -> Step:
+    _check_block_scales(scales, nan_bits=0xFF)
+    shape = (codes.shape[0], 16 * scales.shape[1])
+    return Step(name, (codes, scales), lambda: from_mxfp4(codes.read().reshape(shape), scales.read()))
+
+
+def _openai_mxfp4(codes: Stored, tensors: Mapping[str, Stored]) -> Step:
+    name = _BLOCKS.sub(r"\1.weight", codes.name)
+    if name in tensors or f"{name}_packed" in tensors:
+        raise codes.error(f"and {name!r} both claim to be the layer's matrix")
+    scales = _companion(codes, codes.name.removesuffix("blocks") + "scales", tensors)
+    if scales.kind not in _EXPONENT_KINDS or scales.shape != codes.shape[:2]:
+        raise scales.error(f"is {scales}, but MXFP4 codes {codes} need U8 {list(codes.shape[:2])}")
+    return _mxfp4(name, codes, scales)
+
+
 def _fp8(codes: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Step:
-    scale = _companion(codes, f"{prefix}weight_scale", tensors)
-    _check_output_scale(scale, codes.shape[0], zero=scale.size > 1)  # an output of zeros may have scale 0
+    n, k = codes.shape
+    # `weight_scale_inv` is the inverse of what the quantizer multiplied by, so it too multiplies here.
+    inverse = tensors.get(f"{prefix}weight_scale_inv")
+    scale = inverse or _companion(codes, f"{prefix}weight_scale", tensors)
+
+    rows, columns = -(-n // FP8_BLOCK), -(-k // FP8_BLOCK)
+    grids: list[tuple[int, ...]] = [(rows, columns), (rows, 1, columns, 1)]  # the second is ModelOpt's
+    if inverse or k % FP8_BLOCK == 0:  # else this shape could come from groups of another size
+        grids.append((n, columns))
+    # Where a grid is also one scale, or one per output, the name tells which was meant.
+    if scale.shape in grids and (inverse or scale.shape not in ((1, 1), (n, 1))):
+        if scale.kind not in (*FLOAT_KINDS, "F8_E8M0"):
+            raise scale.error(f"is {scale}, but the scales of FP8 must be floats")
+        scale.check_factors(zero=True)  # as a block of zeros may have
+        return Step(codes.name, (codes, scale), lambda: from_fp8(codes.read(), scale.factors().reshape(-1, columns)))
+
+    blocks = f", or one per block of 128 x 128 ({[rows, columns]})"
+    _check_output_scale(scale, n, zero=scale.size > 1, otherwise=blocks)  # an output of zeros may have scale 0
     return Step(codes.name, (codes, scale), lambda: from_fp8(codes.read(), scale.factors()))
 
 
@@ -131,18 +185,15 @@ def _companion(weight: Stored, name: str, tensors: Mapping[str, Stored]) -> Stor
     return tensors[name]
 
 
-def _check_output_scale(scale: Stored, n: int, *, zero: bool = False) -> None:
+def _check_output_scale(scale: Stored, n: int, *, zero: bool = False, otherwise: str = "") -> None:
     if scale.kind not in FLOAT_KINDS or scale.shape not in ((), (1,), (1, 1), (n,), (n, 1)):
-        raise scale.error(
-            f"is {scale}, but it must be one float or one per output ([{n}] or [{n}, 1]); "
-            "scales per block or group are not supported here"
-        )
+        raise scale.error(f"is {scale}, but it must be one float or one per output ([{n}] or [{n}, 1]){otherwise}")
     scale.check_factors(zero=zero)
 
 
-def _check_block_scales(scales: Stored) -> None:
-    """`from_nvfp4` checks this too, but only after every earlier layer has been loaded."""
-    nan = scales.read().view(np.uint8) & 0x7F == 0x7F
+def _check_block_scales(scales: Stored, nan_bits: int) -> None:
+    """Packing checks this too, but only after every earlier layer has been loaded."""
+    nan = scales.read().view(np.uint8) & nan_bits == nan_bits
     if nan.any():
         row, block = divmod(int(nan.argmax()), nan.shape[1])
         raise scales.error(

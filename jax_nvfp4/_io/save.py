@@ -20,11 +20,12 @@ from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._io import safetensors_header, safetensors_layers
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
-from jax_nvfp4._weight.convert import to_nvfp4
+from jax_nvfp4._weight.convert import to_fp8_blocks, to_mxfp4, to_nvfp4
 from jax_nvfp4._weight.shard import whole
 from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _FLOAT_FORMATS = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+_FORMATS = ("nvfp4", "MXFP4", "fp8_block", *_FLOAT_FORMATS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
     Args:
         path: The file to write or replace, in a folder that exists.
         weights: What `load_weights` returns: matrices as `QuantizedWeight`s named `L.weight`, of format
-            `"nvfp4"`, `"fp8"`, `"bf16"`, `"f16"` or `"f32"`, and arrays under other names.
+            `"nvfp4"`, `"MXFP4"`, `"fp8"`, `"fp8_block"`, `"bf16"`, `"f16"` or `"f32"`, and arrays under other names.
 
     Raises:
         ValueError, TypeError: An entry cannot be stored, or would load back as something else. The message
@@ -131,7 +132,8 @@ def _array(what: str, name: str, value: checks.Array) -> _Entry:
         raise TypeError(f"{what} is {value.dtype}; it must be {names}")
     if (narrow := jax.dtypes.canonicalize_dtype(value.dtype)) != value.dtype:
         raise TypeError(f"{what} is {value.dtype}, which would load as {narrow}; cast it, or set JAX_ENABLE_X64=1")
-    if name == "__metadata__" or safetensors_layers.is_reserved(name):
+    as_codes = safetensors_layers.is_mxfp4_matrix(name, kind, value.shape)
+    if name == "__metadata__" or safetensors_layers.is_reserved(name) or as_codes:
         raise ValueError(f"{what} has a name that is reserved for the header or for a quantized layer; rename it")
     if name.rpartition(".")[2] == "weight" and (value.ndim == 2 or kind not in (*FLOAT_KINDS, "F64")):
         raise ValueError(
@@ -142,8 +144,8 @@ def _array(what: str, name: str, value: checks.Array) -> _Entry:
 
 
 def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
-    if w.format != "nvfp4" and w.format not in _FLOAT_FORMATS:
-        formats = checks.one_of([repr(format) for format in ("nvfp4", *_FLOAT_FORMATS)])
+    if w.format not in _FORMATS:
+        formats = checks.one_of([repr(format) for format in _FORMATS])
         raise ValueError(
             f"{what} has format {w.format!r}, which only GGUF stores; it must be {formats}. "
             "Keep the GGUF file, or round it again with quantize(dequantize(w))"
@@ -159,19 +161,22 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
     scale = np.asarray(w._scale)
     checks.factors(f"{what}'s global scale", scale, n, zero=w.format == "fp8" and scale.size > 1)
     if w.format not in ("nvfp4", "fp8") and (scale != 1).any():
-        raise ValueError(f"{what} has format {w.format!r} and a global scale other than 1; do not change the leaves")
+        raise ValueError(f"{what} has format {w.format!r} and a global scale other than 1, which it cannot store")
     if w._pre_quant_scale is not None:
         checks.factors(f"{what}'s pre_quant_scale", w._pre_quant_scale, k, scalar=False, zero=True)
     prefix = name.removesuffix("weight")
+    unpack = functools.partial(_unpack, scale_rows=_scale_rows(what, w) if w.format == "fp8_block" else 1)
 
     def fetch() -> dict[str, jax.Array]:
-        parts = _unpack(jax.tree.map(_on_one_device, w))
+        parts = unpack(jax.tree.map(_on_one_device, w))
         for part, value in parts.items():
             if value.dtype == jnp.float8_e4m3fn:  # the checks of the from_* functions are skipped under jit
                 checks.values(f"{what}'s {part}", value, jnp.isnan, "is NaN", "it would not load")
+        if w.format == "MXFP4":
+            checks.values(f"{what}'s scale", parts["weight_scale"], lambda e: e == 0xFF, "is NaN", "it would not load")
         return {prefix + part: value for part, value in parts.items()}
 
-    shapes = jax.eval_shape(_unpack, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), w))
+    shapes = jax.eval_shape(unpack, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), w))
     return _Entry({prefix + part: tensor for part, tensor in shapes.items()}, fetch)
 
 
@@ -183,13 +188,28 @@ def _on_one_device(value: checks.Array) -> checks.Array:
     return local if value.is_fully_replicated else jax.device_put(value, local.sharding)
 
 
-def _unpack(w: QuantizedWeight) -> dict[str, jax.Array]:
+def _scale_rows(what: str, w: QuantizedWeight) -> int:
+    """How many outputs of an "fp8_block" weight share their scales: a block's, unless joining has mixed the blocks."""
+    scales = np.asarray(to_fp8_blocks(jax.tree.map(_on_one_device, w))[1])
+    checks.values(f"{what}'s scale", scales, checks.non_finite, "is NaN or infinite", "it would not load")
+    block = safetensors_layers.FP8_BLOCK
+    bits = scales.view(np.uint32)
+    return block if np.array_equal(bits[::block].repeat(block, axis=0)[: len(bits)], bits) else 1
+
+
+def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
     """A layer's tensors, by the last part of their names."""
     w = whole(w)
     parts = {} if w._pre_quant_scale is None else {"pre_quant_scale": w._pre_quant_scale}
     if w.format == "nvfp4":
         codes, scales, scale = to_nvfp4(dataclasses.replace(w, _pre_quant_scale=None))
         return parts | {"weight": codes, "weight_scale": scales, "weight_scale_2": scale}
+    if w.format == "MXFP4":
+        codes, scales = to_mxfp4(w)
+        return parts | {"weight": codes, "weight_scale": scales}
+    if w.format == "fp8_block":
+        codes, scales = to_fp8_blocks(w)
+        return parts | {"weight": codes, "weight_scale_inv": scales[::scale_rows]}
     parts["weight"] = _float_rows(w._packed, w.format, *w.shape)
     return parts | {"weight_scale": w._scale} if w.format == "fp8" else parts
 
