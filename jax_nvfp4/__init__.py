@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from jax_nvfp4 import _startup as _startup  # before anything imports JAX
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._formats.swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._io import load_weights, save_weights

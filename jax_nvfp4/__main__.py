@@ -1,18 +1,21 @@
-"""The command line: `jax-nvfp4 info`, `generate` and `quantize`."""
+"""The command line: the options of every command, `jax-nvfp4 info`, and how errors are shown."""
 
 import argparse
-import importlib.metadata
+import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import jax
 import jaxlib
 
+import jax_nvfp4
+from jax_nvfp4 import _startup
 from jax_nvfp4._base import extension
-from jax_nvfp4.models import _commands
+from jax_nvfp4.models._commands import generate, perplexity, quantize
+from jax_nvfp4.models._load import QUANTIZE_FORMATS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,16 +23,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax_nvfp4")
-    except importlib.metadata.PackageNotFoundError:
-        return "a source tree, not installed"
-
-
 def _info() -> Iterator[tuple[str, str]]:
     """What is installed and what a call would run. It raises where a call would."""
-    yield "jax_nvfp4", _version()
+    yield "jax_nvfp4", jax_nvfp4.__version__
     yield "jax", f"{jax.__version__} (jaxlib {jaxlib.__version__})"
     device = jax.devices()[0]
     on_cuda = "cuda" in device.client.platform_version.lower()
@@ -52,7 +48,10 @@ def _info() -> Iterator[tuple[str, str]]:
         )
 
     if uses_kernels:
-        yield "path", "cuda: " + ("tuned for sm_90a" if native.gpu()["wgmma"] else "portable mma.sync")
+        gpu = native.gpu()
+        yield "path", "cuda: " + ("tuned for sm_90a" if gpu["wgmma"] else "portable mma.sync")
+        if "max_cluster" in gpu:
+            yield "clusters", f"up to {gpu['max_cluster']} CTAs"
     elif requested == "cuda":
         raise RuntimeError("JAX_NVFP4_IMPLEMENTATION is 'cuda', but JAX finds no NVIDIA GPU")
     else:
@@ -60,28 +59,70 @@ def _info() -> Iterator[tuple[str, str]]:
         yield "path", f"xla: the plain JAX reference, since {reason}"
 
 
+def _print_info(_: argparse.Namespace) -> None:
+    for name, value in _info():
+        print(f"{name:<10} {value}")
+
+
+def _add_source(command: argparse.ArgumentParser, kinds: str) -> None:
+    command.add_argument("model", metavar="MODEL", help=kinds)
+    command.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of MODEL, if that is an id")
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
+    _add_source(command, "a checkpoint folder, a GGUF file, a Hugging Face id, or ID/FILE.gguf")
+    add = command.add_argument
+    add("--tokenizer", metavar="MODEL", help="take the tokenizer from another model")
+    add("--quantize", choices=QUANTIZE_FORMATS, help="convert the layers' unquantized linears as they load")
+    add("--quantize-head", choices=QUANTIZE_FORMATS, help="the same for the head")
+    add("--no-strict", dest="strict", action="store_false", help="only warn of tensors that the model does not use")
+    add("--kv-dtype", choices=["float8_e4m3fn", "bfloat16", "float16"], help="by default the checkpoint's")
+
+
+def _add_sampling(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--max-new-tokens", type=int, default=1024, metavar="N", help="of an answer; default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the most likely token")
+    add("--top-p", type=float, default=1.0, metavar="P", help="with --temperature: among the likeliest that sum to P")
+    add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jax-nvfp4", description="Quantized LLM decode kernels for JAX.")
+    parser.add_argument("--version", action="version", version=f"jax-nvfp4 {jax_nvfp4.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the build, the GPU and the path in use")
 
-    add = commands.add_parser("generate", help="answer a prompt with a Llama, Qwen2 or Qwen3 model").add_argument
-    add("model", metavar="MODEL", help="a checkpoint folder, a GGUF file, a Hugging Face id, or ID/FILE.gguf")
-    add("prompt", metavar="PROMPT", help="the user's message")
-    add("--tokenizer", metavar="MODEL", help="a folder or Hugging Face id with the tokenizer; a GGUF file needs one")
-    add("--quantize", choices=["nvfp4"], help="convert unquantized linears as they load")
-    add("--kv-dtype", choices=["float8_e4m3fn", "bfloat16", "float16"], help="by default the checkpoint's")
-    add("--max-new-tokens", type=int, default=1024, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the most likely token")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest tokens that add up to P")
-    add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
-    either = commands.choices["generate"].add_mutually_exclusive_group().add_argument
+    def add_command(name: str, run: Callable[[argparse.Namespace], None], purpose: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(run=run)
+        return command
+
+    add_command("info", _print_info, "show the build, the GPU and the path in use")
+
+    command = add_command("generate", generate.generate, "answer a prompt")
+    _add_model(command)
+    command.add_argument("prompt", metavar="PROMPT", help="the user's message, or - to read it from standard input")
+    _add_sampling(command)
+    either = command.add_mutually_exclusive_group().add_argument
     either("--system", metavar="TEXT", help="a system message")
     either("--raw", action="store_true", help="continue the prompt as plain text, without the chat template")
 
-    add = commands.add_parser("quantize", help="write an NVFP4 copy of an unquantized checkpoint").add_argument
-    add("model", metavar="MODEL", help="a checkpoint folder or a Hugging Face id")
-    add("out", metavar="OUT", help="the folder to create")
+    command = add_command("chat", generate.chat, "hold a conversation, a line of standard input for each message")
+    _add_model(command)
+    _add_sampling(command)
+    command.add_argument("--system", metavar="TEXT", help="a system message")
+
+    command = add_command("perplexity", perplexity.perplexity, "measure how well a model predicts a text")
+    _add_model(command)
+    add = command.add_argument
+    add("file", metavar="FILE", help="a UTF-8 text, or - for standard input")
+    add("--reference", metavar="MODEL", help="a second model, as it is stored, to measure the KL divergence from")
+    add("--window", type=int, metavar="N", help=f"tokens read at a time; default: up to {perplexity.DEFAULT_WINDOW}")
+
+    command = add_command("quantize", quantize.quantize, "write a quantized copy of an unquantized checkpoint")
+    _add_source(command, "a checkpoint folder or a Hugging Face id")
+    command.add_argument("out", metavar="OUT", help="a new or empty folder")
+    command.add_argument("--format", choices=quantize.FORMATS, default="nvfp4", help="default: %(default)s")
     return parser
 
 
@@ -91,16 +132,13 @@ def _complain(problem: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can say what the terminal's encoding cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _startup.finish()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            if options.command == "info":
-                for name, value in _info():
-                    print(f"{name:<10} {value}")
-            elif options.command == "generate":
-                _commands.generate(options)
-            else:
-                _commands.quantize(options)
+            options.run(options)
     except BrokenPipeError:  # the reader has gone, as `head` does; Python would flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,90 +1,51 @@
-"""`jax-nvfp4 generate` and `jax-nvfp4 quantize`, on a tiny model whose words are w0, w1, ..."""
+"""`jax-nvfp4 generate`, `chat` and `perplexity`, on a tiny model whose words are w0, w1, ..."""
 
-import json
+import io
+import os
 import re
-import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
-import jax
+import huggingface_hub.errors
 import numpy as np
 import pytest
-import tokenizers
-from oracle import relative_error
+from checkpoints import DATA
+from vocabularies import PIECES, configure, mock_hub, run, sentencepiece_folder, word_model, write_json
 
 import jax_nvfp4
 from jax_nvfp4 import models
-from jax_nvfp4.__main__ import main
-from jax_nvfp4.models import _export
-from jax_nvfp4.models._chat import Chat
-from jax_nvfp4.models._template import render
-
-DATA = Path(__file__).parent / "data"
-TEMPLATE = """\
-{{ bos_token }}
-{% for message in messages %}
-  {{ 'w3' if message.role == 'system' else 'w4' }} {{ message.content }}
-{% endfor %}
-{% if add_generation_prompt %}w5{% endif %}"""
+from jax_nvfp4.models._commands import inputs
 
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = shutil.copytree(DATA / "llama3_bf16", tmp_path / "model")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
-    tokenizer.enable_truncation(4)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    configure(folder)
-    return folder
+    return word_model(tmp_path / "model")
 
 
-def configure(folder, **settings):
-    settings = {"chat_template": TEMPLATE, "bos_token": {"content": "w1"}, **settings}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+class Scripted:
+    """In a model's place, it gives each call of `generate` the next of these answers. None in one is a Ctrl-C."""
+
+    def __init__(self, monkeypatch, *answers):
+        self.answers, self.prompts = list(answers), []
+        monkeypatch.setattr(inputs, "load_model", lambda *_: self)
+
+    def generate(self, prompts, *, end_tokens, on_token, **_):
+        self.prompts += prompts
+        for token in self.answers.pop(0):
+            if token is None:
+                raise KeyboardInterrupt
+            on_token(0, token)
+            if token in end_tokens:
+                break
 
 
-def run(capsys, *arguments):
-    try:
-        status = main(list(map(str, arguments)))
-    except SystemExit as stop:
-        status = stop.code
-    return status, *capsys.readouterr()
-
-
-def test_the_chat_template_in_each_of_its_places(folder):
-    assert Chat(folder).question("w10 w11", system="w12") == [1, 3, 12, 4, 10, 11, 5]
-    assert Chat(folder / "tokenizer.json").plain("w10") == [1, 10]
-    configure(folder, chat_template=[{"name": "tool_use", "template": "w8"}, {"name": "default", "template": "w9"}])
-    assert Chat(folder).question("w10") == [9]
-    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfw7\r\n{{ messages[0].content }}")
-    assert Chat(folder).question("w10") == [7, 10]
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "pass --raw"),
-        (["w1"], "chat_template must be text"),
-        ("{% if %}", "template of .* failed"),
-        ("{{ raise_exception('no users') }}", "no users"),
-    ],
-)
-def test_a_template_that_cannot_be_applied(folder, template, message):
-    configure(folder, chat_template=template)
-    with pytest.raises(ValueError, match=message):
-        Chat(folder).question("w10")
-
-
-def test_templates_have_the_extensions_of_transformers():
-    message = {"role": "user", "content": "é <b> & 'c'"}
-    assert render("{{ m | tojson }}", m=message) == """{"role": "user", "content": "é <b> & 'c'"}"""
-    assert render("{{ ['é', 1] | tojson(ensure_ascii=True, separators=(',', ':')) }}") == r'["\u00e9",1]'
-    marked = "{% set a = 1 %}{% generation %}\n{% set a = a + 1 %}{{ a }}{%- endgeneration %}{{ a }}"
-    assert render(marked) == "21"
-    assert render("{% for i in [4, 5] %}{{ i }}{% break %}{% endfor %}{{ strftime_now('%%') }}") == "4%"
+def feed(monkeypatch, data, *, terminal=False):
+    stream = io.TextIOWrapper(io.BytesIO(data), encoding="ascii")
+    monkeypatch.setattr(stream, "isatty", lambda: terminal, raising=False)
+    monkeypatch.setattr(sys, "stdin", stream)
 
 
 def test_generate_prints_the_answer_and_its_speed(folder, capsys):
@@ -104,6 +65,95 @@ def test_a_gguf_file_takes_a_tokenizer(folder, capsys):
     assert status == 0 and "4 prompt tokens and 2 new" in err
 
 
+def test_the_tokenizers_end_tokens_stop_a_gguf_file(folder, capsys, monkeypatch):
+    write_json(folder / "generation_config.json", {"eos_token_id": [30, 31]})
+    Scripted(monkeypatch, [20, 31, 21, 30])
+    assert run(capsys, "generate", DATA / "qwen3_Q4_K_M.gguf", "w10", "--tokenizer", folder)[:2] == (0, "w20\n")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "want"), [("utf-8", " b\ufffd\ufffd bé\n"), ("ascii", r" b\ufffd\ufffd b\xe9" "\n")]
+)
+def test_any_bytes_are_printed_on_any_terminal(folder, capsys, monkeypatch, encoding, want):
+    Scripted(monkeypatch, map(PIECES.index, ["▁b", "<0x0A>", "<0xE2>", "▁b", "<0xC3>", "<0xA9>"]))
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    with mock.patch("sys.stdout", terminal):
+        assert run(capsys, "generate", sentencepiece_folder(folder), "a", "--raw")[0] == 0
+    assert terminal.buffer.getvalue().decode() == want
+
+
+def test_a_prompt_from_standard_input(folder, capsys, monkeypatch):
+    model = Scripted(monkeypatch, [2])
+    feed(monkeypatch, "\ufeffa\r\né\r\n".encode())
+    assert run(capsys, "generate", sentencepiece_folder(folder), "-", "--raw")[0] == 0
+    assert model.prompts == [models.load_tokenizer(folder).encode("a\né")]
+    for data, message in ((b"", "is empty"), (b"caf\xe9", "is not valid UTF-8")):
+        feed(monkeypatch, data)
+        assert f"standard input {message}" in run(capsys, "generate", folder, "-", "--raw")[2]
+
+
+def test_top_p_alone_gets_one_warning(folder, capsys):
+    arguments = ["generate", folder, "w10 w11", "--max-new-tokens", 6]
+    status, out, err = run(capsys, *arguments, "--top-p", 0.9)
+    assert (status, out) == run(capsys, *arguments)[:2]
+    assert err.count("warning") == 1 and "add --temperature 1" in err
+
+
+def test_chat_remembers_its_turns(folder, capsys, monkeypatch):
+    configure(folder, eos_token="w2")
+    model = Scripted(monkeypatch, [20, 21, 2], [22])
+    feed(monkeypatch, b"w10\r\n\nw11 w12")
+    status, out, err = run(capsys, "chat", folder, "--system", "w9", "--max-new-tokens", 1)
+    assert (status, out, err) == (0, "w20 w21\nw22\n", "(stopped by --max-new-tokens)\n")
+    assert model.prompts == [[1, 3, 9, 4, 10, 5], [1, 3, 9, 4, 10, 5, 20, 21, 4, 11, 12, 5]]
+
+
+def test_at_a_terminal_chat_outlasts_ctrl_c_and_a_message_that_is_too_long(folder, capsys, monkeypatch):
+    typed = b"w10\n" + b"w9 " * 600 + b"\nw11\n"
+    model = Scripted(monkeypatch, [20, None, 21], [22], [23])
+    feed(monkeypatch, typed, terminal=True)
+    status, out, err = run(capsys, "chat", folder)
+    assert (status, out, model.prompts[1]) == (0, "w20\nw22\n", [1, 4, 10, 5, 20, 4, 11, 5]) and "not sent" in err
+    feed(monkeypatch, typed)
+    status, out, err = run(capsys, "chat", folder)
+    assert (status, out) == (1, "w23\n") and "the conversation has 607 tokens" in err
+
+
+def figures(printed):
+    return {name: float(value) for name, value in re.findall(r"^(.+?)  +([\d.]+)", printed, re.MULTILINE)}
+
+
+def test_perplexity_and_kl_are_those_of_the_logits(folder, capsys):
+    tokens = np.random.default_rng(0).integers(3, 96, 25).tolist()
+    text = folder.parent / "text.txt"
+    text.write_text("\n".join(f"w{token}" for token in tokens), encoding="utf-8-sig", newline="\r\n")
+    windows = [[1, *tokens[:15]], [1, *tokens[15:]]]
+
+    def distributions(model):
+        logits = np.concatenate([np.asarray(model.logits([window]), "f8")[0, :-1] for window in windows])
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    log_p, log_q = distributions(models.load(folder)), distributions(models.load(folder, kv_dtype="float8_e4m3fn"))
+    plain, rounded = (np.exp(-scores[np.arange(25), tokens].mean()) for scores in (log_p, log_q))
+    out = run(capsys, "perplexity", folder, text, "--window", 16)[1]
+    assert figures(out) == pytest.approx({"predicted tokens": 25, "perplexity": plain}, rel=1e-4)
+    out = run(capsys, "perplexity", folder, text, "--window", 16, "--kv-dtype", "float8_e4m3fn", "--reference", folder)[
+        1
+    ]
+    assert figures(out) == {
+        "predicted tokens": 25,
+        "perplexity": pytest.approx(rounded, rel=1e-4),
+        "reference perplexity": pytest.approx(plain, rel=1e-4),
+        "mean KL": pytest.approx((np.exp(log_p) * (log_p - log_q)).sum(axis=1).mean(), abs=2e-6),
+        "same top token": pytest.approx(100 * (log_p.argmax(axis=1) == log_q.argmax(axis=1)).mean()),
+    }
+
+
+def test_kl_needs_one_vocabulary(folder, capsys):
+    other = sentencepiece_folder(word_model(folder.parent / "other"))
+    assert "gives other tokens" in run(capsys, "perplexity", folder, __file__, "--reference", other)[2]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -117,6 +167,12 @@ def test_a_gguf_file_takes_a_tokenizer(folder, capsys):
         (["generate", DATA / "qwen3_ct", "w1"], "has no tokenizer.json"),
         (["generate", DATA / "qwen3_Q4_K_M.gguf", "w1"], "give --tokenizer"),
         (["generate", DATA / "qwen3moe_modelopt", "w1"], "mixture of experts"),
+        (["generate", "MODEL", "w1", "--revision", "v1"], "is a local path"),
+        (["chat", DATA / "qwen3_ct"], "has no tokenizer.json"),
+        (["perplexity", "MODEL", DATA / "nothing"], "No such file"),
+        (["perplexity", "MODEL", DATA / "blocks.gguf"], "blocks.gguf is not valid UTF-8"),
+        (["perplexity", "MODEL", os.devnull], "has 0 tokens"),
+        (["perplexity", "MODEL", __file__, "--window", "513"], "from 2 to the context of 512"),
         (["quantize", "MODEL", "MODEL"], "already exists"),
         (["quantize", "MODEL", DATA / "no" / "where"], "does not exist"),
         (["quantize", DATA / "qwen3_ct", "OUT"], "is quantized already"),
@@ -136,31 +192,56 @@ def test_a_missing_package_is_named(folder, capsys, monkeypatch):
     assert status == 1 and "pip install tokenizers" in err
 
 
-def test_quantize_writes_what_loading_would_make(folder, capsys):
-    out = folder.parent / "out"
-    status, printed, _ = run(capsys, "quantize", folder, out)
-    assert status == 0
-    assert {file.name for file in out.iterdir()} == {"hf_quant_config.json", *(file.name for file in folder.iterdir())}
-    assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "modelopt"
-    written, direct = (model._weights.leaves for model in (models.load(out), models.load(folder, quantize="nvfp4")))
-    jax.tree.map(np.testing.assert_array_equal, written, direct)
-
-    before, after = jax_nvfp4.load_weights(folder), jax_nvfp4.load_weights(out)
-    assert before.keys() == after.keys()
-    header, _, last = (line.split() for line in printed.splitlines()[1:4])
-    name = "model.layers.1.mlp.down_proj.weight"
-    error = relative_error(*(np.asarray(jax_nvfp4.dequantize(tensors[name])) for tensors in (after, before)))
-    assert 0.05 < error < 0.1 and float(last[header.index("down_proj")]) == pytest.approx(error, abs=1e-4)
-    shared = {float(jax_nvfp4.to_nvfp4(after[f"model.layers.0.self_attn.{x}_proj.weight"])[2]) for x in "qkv"}
-    assert len(shared) == 1
+def test_a_revision_is_that_of_the_weights_and_of_the_tokenizer(folder, capsys, monkeypatch):
+    mock_hub(monkeypatch, folder.parent / "cache", {("owner/model", "v1"): folder})
+    assert models.load_tokenizer("owner/model", revision="v1").encode("w10") == [1, 10]
+    Scripted(monkeypatch, [20])
+    assert run(capsys, "generate", "owner/model", "w10", "--revision", "v1")[:2] == (0, "w20\n")
 
 
-def full_disk():
-    raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("GatedRepoError", "owner/model is gated: .* `hf auth login`"),
+        ("RepositoryNotFoundError", "no such model; if it is private, log in"),
+        ("RevisionNotFoundError", "has no revision 'v1'"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(capsys, monkeypatch, kind, message, wrapped):
+    error = getattr(huggingface_hub.errors, kind)("401 Client Error", response=mock.MagicMock())
+    outer = huggingface_hub.errors.LocalEntryNotFoundError("not in the cache")
+    outer.__cause__ = error
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=outer if wrapped else error))
+    status, _, err = run(capsys, "generate", "owner/model", "w1", "--revision", "v1")
+    assert status == 1 and re.fullmatch(f"jax-nvfp4: .*{message}.*\n", err)
 
 
-@pytest.mark.parametrize("fail", [full_disk, lambda: signal.raise_signal(signal.SIGTERM)])
-def test_quantize_leaves_nothing_when_it_is_cut_short(folder, capsys, monkeypatch, fail):
-    monkeypatch.setattr(_export, "save_weights", lambda *arguments: (jax_nvfp4.save_weights(*arguments), fail()))
-    assert run(capsys, "quantize", folder, folder.parent / "out")[0] in (1, 130)
-    assert list(folder.parent.iterdir()) == [folder]
+def test_the_options_of_load(folder, capsys, monkeypatch):
+    load = mock.Mock()
+    monkeypatch.setattr("jax_nvfp4.models._load.load", load)
+    options = ["--quantize", "fp8", "--quantize-head", "nvfp4", "--kv-dtype", "float16", "--no-strict"]
+    assert run(capsys, "generate", folder, "w10", *options)[0] == 0
+    load.assert_called_once_with(folder, quantize="fp8", quantize_head="nvfp4", kv_dtype="float16", strict=False)
+
+
+def test_version(capsys):
+    assert run(capsys, "--version") == (0, f"jax-nvfp4 {jax_nvfp4.__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("program", "is_ours"), [(["-m", "jax_nvfp4"], True), (["jax-nvfp4"], True), (["-m", "other"], False)]
+)
+def test_ctrl_c_during_the_imports(tmp_path, program, is_ours):
+    """The command line ends quietly. Any other program that imports the package keeps its KeyboardInterrupt."""
+    (tmp_path / "jax.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    (tmp_path / "jax-nvfp4").write_text("from jax_nvfp4.__main__ import main")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "__init__.py").write_text("import jax_nvfp4")
+    environment = os.environ | {"PYTHONPATH": str(Path(jax_nvfp4.__file__).parents[1])}
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on SIG_IGN
+    try:
+        done = subprocess.run([sys.executable, *program, "info"], cwd=tmp_path, env=environment, capture_output=True)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (done.returncode, done.stderr) == (130, b"") if is_ours else b"KeyboardInterrupt" in done.stderr

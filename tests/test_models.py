@@ -155,6 +155,20 @@ def test_sampling_follows_the_seed_and_reports_the_models_own_logprobs():
     np.testing.assert_allclose(first.logprobs, scored(model, given, first), atol=0.1)
 
 
+def test_settings_may_be_scalars_of_jax_and_numpy():
+    model, given = load("qwen3_ct"), prompts(7) * 3
+    free = model.generate(given, 8, temperature=1.5, top_p=0.75, seed=1, end_tokens=()).tokens[0]
+    settings = {"temperature": jnp.bfloat16(1.5), "top_p": np.array(0.75), "seed": jnp.uint32(1)}
+    out = model.generate(given, jnp.int32(8), **settings, end_tokens=jnp.array([free[4]]))
+    assert out.tokens[0] == free[: free.index(free[4]) + 1]
+
+
+def test_top_p_without_a_temperature_warns_and_stays_greedy():
+    model, given = load("qwen3_ct"), prompts(7) * 3
+    with pytest.warns(UserWarning, match="top_p does nothing at temperature 0"):
+        assert model.generate(given, 4, top_p=0.9).tokens == model.generate(given, 4).tokens
+
+
 @pytest.mark.parametrize(
     ("temperature", "top_p", "weights"),
     [(1, None, [1, 5, 1, 3]), (0.5, None, [1, 25, 1, 9]), (1, 0.7, [0, 5, 0, 3]), (0.5, 0.6, [0, 1, 0, 0])],
@@ -216,6 +230,16 @@ def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
         (lambda model: model.generate([[1]], temperature=float("nan")), "temperature is nan"),
         (lambda model: model.generate([[1]], top_p=0), "top_p is 0"),
         (lambda model: model.generate([[1]], seed=0.5), "seed is 0.5"),
+        (lambda model: model.generate([[1]], temperature=jnp.ones(2)), "it must be one number"),
+        (lambda model: model.generate([[1]], temperature=10**400), "from 1e-30 to 1e30"),
+        (lambda model: model.generate([[1]], seed=jax.random.key(0)), "it must be one integer"),
+        (lambda model: jax.jit(lambda t: model.generate([[1]], temperature=t))(1.0), "temperature is traced"),
+        (lambda model: model.generate([[1]], end_tokens="100"), "end_tokens is '100'; it must be a collection"),
+        (lambda model: model.generate([[1]], end_tokens=b"100"), "end_tokens is b'100'"),
+        (lambda model: model.generate([[1]], end_tokens=jnp.int32(2)), "end_tokens is Array"),
+        (lambda model: model.generate([[1]], end_tokens=["</s>"]), "end_tokens holds '</s>'"),
+        (lambda model: model.generate([[1]], end_tokens=[2.5]), "end_tokens holds 2.5"),
+        (lambda model: model.generate([[1]], on_token=[]), "on_token is"),
         (lambda model: model.logits([1, 2]), r"has shape \(2,\); it must be \[sequences, length\]"),
         (lambda model: model.logits([[1, 2], [3]]), "rows of different lengths"),
         (lambda model: model.logprobs([[1, -1]]), "holds -1"),

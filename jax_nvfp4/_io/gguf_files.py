@@ -1,6 +1,7 @@
 """The metadata and tensors of a GGUF model, in one file or split into several."""
 
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 class _Reader(GGUFReader):
-    """Steps over metadata arrays. Nothing here needs them, and a vocabulary takes many seconds to parse."""
+    """Steps over metadata arrays, since it would take many seconds over a vocabulary. `Part` reads them on request."""
 
     def __init__(self, file: Path) -> None:
         self._array_bytes = check_header(file)
@@ -50,7 +51,44 @@ class Part:
             return None
         if field.types != [GGUFValueType.STRING]:
             raise ValueError(f"{self.file}: {key!r} must be a string but is {field.types[0].name}")
-        return field.parts[-1].tobytes().decode(errors="replace")
+        return field.parts[-1].tobytes().decode(errors="surrogateescape")
+
+    def flag(self, key: str, default: bool) -> bool:
+        field = self._fields.get(key)
+        if field is None:
+            return default
+        if field.types != [GGUFValueType.BOOL]:
+            raise ValueError(f"{self.file}: {key!r} must be true or false but is {field.types[0].name}")
+        return bool(field.contents())
+
+    def strings(self, key: str) -> list[str] | None:
+        if key not in self._fields:
+            return None
+        kind, count, start = self._array(key)
+        if kind != GGUFValueType.STRING:
+            raise ValueError(f"{self.file}: {key!r} must hold strings but holds {kind.name}")
+        with self.file.open("rb") as stream:
+            stream.seek(start)
+            items = [stream.read(int.from_bytes(stream.read(8), "little")) for _ in range(count)]
+        return [item.decode(errors="surrogateescape") for item in items]
+
+    def numbers(self, key: str) -> list[Any] | None:
+        if key not in self._fields:
+            return None
+        kind, count, start = self._array(key)
+        if kind == GGUFValueType.STRING:
+            raise ValueError(f"{self.file}: {key!r} must hold numbers but holds strings")
+        return np.fromfile(self.file, GGUFReader.gguf_scalar_to_np[kind], count, offset=start).tolist()
+
+    def _array(self, key: str) -> tuple[GGUFValueType, int, int]:
+        """The type of an array's items, their count, and where in the file they start."""
+        field = self._fields[key]
+        if field.types[0] != GGUFValueType.ARRAY:
+            raise ValueError(f"{self.file}: {key!r} must be an array but is {field.types[0].name}")
+        with self.file.open("rb") as stream:
+            stream.seek(field.offset + sum(part.nbytes for part in field.parts))  # past the key and the word ARRAY
+            kind, count = struct.unpack("<IQ", stream.read(12))
+            return GGUFValueType(kind), count, stream.tell()
 
     def integer(self, key: str) -> int | None:
         field = self._fields.get(key)

@@ -118,8 +118,7 @@ def read_json(file: Path) -> dict[str, Any]:
     if (size := file.stat().st_size) > _MAX_JSON_BYTES:
         raise ValueError(f"{file} has {size} bytes; the limit for a JSON file is {_MAX_JSON_BYTES}")
     data = file.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    refuse_lfs_pointer(file, data)
     try:
         content = json.loads(data)  # from bytes, json recognizes a byte-order mark and UTF-16
     except (ValueError, RecursionError) as error:
@@ -127,6 +126,12 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{file} holds a JSON {type(content).__name__} where an object is needed")
     return content
+
+
+def refuse_lfs_pointer(file: Path, start: bytes) -> None:
+    """A clone without Git LFS has a few lines of text in the place of each large file."""
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def _folded(value: Any) -> Any:

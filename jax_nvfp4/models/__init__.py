@@ -2,5 +2,6 @@
 
 from jax_nvfp4.models._load import load
 from jax_nvfp4.models._model import Generation, Model
+from jax_nvfp4.models._text.load import load_tokenizer
 
-__all__ = ["Generation", "Model", "load"]
+__all__ = ["Generation", "Model", "load", "load_tokenizer"]

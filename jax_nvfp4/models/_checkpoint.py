@@ -118,7 +118,7 @@ def _check_unused(path: Path, unused: Sequence[str], strict: bool) -> None:
     if strict and (of_text := list(filter(naming.is_of_text_model, unused))):
         raise ValueError(
             f"{path}: the model as configured does not use {_some(of_text)}, so its results could be wrong; "
-            "load(..., strict=False) runs it without"
+            "load(..., strict=False), or --no-strict, runs it without"
         )
     if unused:
         warnings.warn(f"{path}: the model does not use {_some(unused)}", stacklevel=4)

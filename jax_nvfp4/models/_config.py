@@ -7,8 +7,7 @@ from typing import NamedTuple
 from jax_nvfp4._base import checks
 from jax_nvfp4._io import quantization
 from jax_nvfp4._io.settings import Settings
-from jax_nvfp4._io.settings import read_json as read_json
-from jax_nvfp4.models import _rope, _understood
+from jax_nvfp4.models import _end_tokens, _rope, _understood
 from jax_nvfp4.models._decoder import Attention
 from jax_nvfp4.models._families import FAMILIES, Family, Windows
 from jax_nvfp4.models._rope import MOST_POSITIONS, Rope
@@ -92,7 +91,7 @@ def from_folder(folder: Path) -> Config:
 
     bias = None if config.get("attention_bias") is None else config.flag("attention_bias")
     mlp_bias = config.flag("mlp_bias")
-    ends = _end_tokens(config) + _end_tokens(Settings.read(folder / "generation_config.json"))
+    ends = _end_tokens.of_folder(config)
     tied = config.flag("tie_word_embeddings")
     _understood.check_json(config, family, sizes.head_dim)
     return Config(
@@ -131,7 +130,7 @@ def from_gguf(file: Path) -> Config:
         raise metadata.error("sliding_window", "llama.cpp ignores it in this architecture, and other engines do not")
     _understood.check_gguf(metadata, sizes.head_dim)
 
-    ends = [first.integer(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends = _end_tokens.of_gguf(first)
     return Config(
         **vars(sizes) | {"context": rope.context},
         family=family,
@@ -139,7 +138,7 @@ def from_gguf(file: Path) -> Config:
         ropes=(rope,),
         biases=Biases(qkv=family.qkv_bias or None, out=None, mlp=None),
         tied=True,  # if the file has no head
-        end_tokens=tuple(dict.fromkeys(end for end in ends if end is not None)),
+        end_tokens=tuple(dict.fromkeys(ends)),
     )
 
 
@@ -241,11 +240,3 @@ def _cache(blocks: list[Settings]) -> tuple[bool, str | None]:
     except ValueError as error:
         return True, str(error)
     return any(declarations), None
-
-
-def _end_tokens(settings: Settings) -> list[int]:
-    value = settings.get("eos_token_id", [])
-    tokens = value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in tokens):
-        raise settings.error("eos_token_id", "it must be an integer or a list of them")
-    return tokens

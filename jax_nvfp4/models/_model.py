@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-import numbers
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Weights
 from jax_nvfp4.models._engine.batch import PIECE, Batch, FlatWeights, Piece, Tokens, cut
+from jax_nvfp4.models._engine.settings import check_end_tokens, check_settings
 
 _SCORED_AT_ONCE = 8192  # tokens in the cache of `logits` and `logprobs`, unless one sequence has more
 
@@ -90,16 +91,21 @@ class Model:
           prompts: lists of tokens, of any lengths.
           max_new_tokens: for each prompt.
           temperature: what divides the logits; 0 takes the most likely token.
-          top_p: samples among the most likely tokens whose probabilities, after `temperature`, add up to this.
+          top_p: samples among the most likely tokens whose probabilities, after `temperature`, add up to this. At
+            temperature 0 it can do nothing, and gets a warning.
           seed: with a prompt's index and a token's position, it fixes that token's random draw.
           end_tokens: by default the checkpoint's. With `()`, no token ends a sequence.
           on_token: called with a prompt's index and its new token, as each arrives.
         """
-        check_sampling(max_new_tokens, temperature, top_p, seed)
+        settings = check_settings(max_new_tokens, temperature, top_p, seed)
+        if settings.ignores_top_p:
+            warnings.warn("generate: top_p does nothing at temperature 0; pass temperature=1 to sample", stacklevel=2)
+        if on_token is not None and not callable(on_token):
+            raise TypeError(f"generate: on_token is {on_token!r:.60}; it must be a function of an index and a token")
         rows = [self._tokens(f"generate: prompts[{i}]", prompt, 1) for i, prompt in enumerate(prompts)]
-        ends = set(map(int, self._config.end_tokens if end_tokens is None else end_tokens))
-        room = [min(int(max_new_tokens), self._config.context - len(row)) for row in rows]
-        if max_new_tokens and 0 in room:
+        ends = check_end_tokens(self._config.end_tokens if end_tokens is None else end_tokens)
+        room = [min(settings.max_new_tokens, self._config.context - len(row)) for row in rows]
+        if settings.max_new_tokens and 0 in room:
             raise ValueError(
                 f"generate: prompts[{room.index(0)}] fills the model's context of {self._config.context} tokens, "
                 "which leaves no room for a new one"
@@ -109,7 +115,8 @@ class Model:
         logprobs: list[list[np.float32]] = [[] for _ in rows]
         if active := [i for i, count in enumerate(room) if count]:
             batch = self._batch([len(row) + count - 1 for row, count in zip(rows, room, strict=True)])
-            with contextlib.closing(batch.decode(*batch.start(rows, temperature, top_p, seed), max(room))) as steps:
+            state, request = batch.start(rows, settings.temperature, settings.top_p, settings.seed)
+            with contextlib.closing(batch.decode(state, request, max(room))) as steps:
                 for chosen, scores in steps:
                     for i in active:
                         tokens[i].append(chosen[i])
@@ -159,14 +166,3 @@ class Model:
 def _join(results: list[jax.Array], sequences: int, length: int) -> jax.Array:
     """Pieces, in order, as whole sequences."""
     return jnp.concatenate(results).reshape(sequences, -1, *results[0].shape[2:])[:, :length]
-
-
-def check_sampling(max_new_tokens: Any, temperature: Any, top_p: Any, seed: Any) -> None:
-    for name, value, fits, rule in (
-        ("max_new_tokens", max_new_tokens, lambda n: n >= 0 and isinstance(n, numbers.Integral), "an integer from 0"),
-        ("temperature", temperature, lambda t: t == 0 or 1e-30 <= t <= 1e30, "0, or positive and finite"),
-        ("top_p", top_p, lambda p: 0 < p <= 1, "above 0 and at most 1"),
-        ("seed", seed, lambda n: 0 <= n < 2**32 and isinstance(n, numbers.Integral), "an integer from 0 to 2**32 - 1"),
-    ):
-        if not isinstance(value, numbers.Real) or not fits(value):
-            raise ValueError(f"generate: {name} is {value!r}; it must be {rule}")

@@ -1,60 +1,67 @@
 """From what a user calls a model to files on this machine, and their configuration."""
 
 import glob
-import importlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from jax_nvfp4._io.checkpoint import visible_files
 from jax_nvfp4._io.load import _only_gguf
+from jax_nvfp4._io.settings import refuse_lfs_pointer
 from jax_nvfp4.models import _config
+from jax_nvfp4.models._extras import require
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:/(.+\.gguf))?")
 _TEXT_FILES = ["*.json", "*.jinja"]
 
 
-def require(package: str, purpose: str) -> ModuleType:
-    """Imports a package of the `models` extra."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        name = package.partition(".")[0]
-        raise ImportError(f"{purpose} needs the {name} package: pip install {name}, or the models extra") from error
+def find(
+    name: str | os.PathLike[str], revision: str | None = None, also: Sequence[str] = ()
+) -> tuple[Path, _config.Config]:
+    """A checkpoint folder or a GGUF file. A model that cannot run is refused before its weights are downloaded.
 
-
-def text_files(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The path `name`; or a folder with the configuration and tokenizer of that repository on the Hub."""
-    return _local(name, revision) or _download(_hub_id(name)[0], revision, _TEXT_FILES)
-
-
-def find(name: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, _config.Config]:
-    """A checkpoint folder or a GGUF file. A model that cannot run is refused before its weights are downloaded."""
+    `also` has the patterns of further files to download with a folder.
+    """
     path = _local(name, revision)
     if path is None:
-        repository, file = _hub_id(name)
-        if file:
-            path = _download(repository, revision, [re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file))]) / file
-            if not path.is_file():
-                raise FileNotFoundError(f"{repository} has no file {file}")
-        else:
-            folder = _download(repository, revision, _TEXT_FILES)
-            if not (folder / "config.json").is_file():
-                raise FileNotFoundError(f"{repository} has no config.json; name a GGUF file as {repository}/FILE.gguf")
-            _config.from_folder(folder)
-            path = _download(repository, revision, [*_TEXT_FILES, "model*.safetensors"])
+        path = _download_all_but_safetensors(name, revision)
+        if path.is_dir():
+            if not (path / "config.json").is_file():
+                raise FileNotFoundError(f"{name} has no config.json; name a GGUF file as {name}/FILE.gguf")
+            _config.from_folder(path)
+            path = _download(str(name), revision, [*_TEXT_FILES, "model*.safetensors", *also])
 
     if path.is_dir() and visible_files(path, "*.gguf") and not visible_files(path, "*.safetensors"):
         path = _only_gguf(path)
     if path.is_dir():
         return path, _config.from_folder(path)
-    with path.open("rb") as stream:
-        if stream.read(4) != b"GGUF":
-            raise ValueError(f"{path} is not a GGUF file; for safetensors, give the folder that holds config.json")
+    if not is_gguf(path):
+        raise ValueError(f"{path} is not a GGUF file; for safetensors, give the folder that holds config.json")
     require("gguf", "reading a GGUF file")
     return path, _config.from_gguf(path)
+
+
+def find_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """A tokenizer.json, or a GGUF file."""
+    path = _local(name, revision) or _download_all_but_safetensors(name, revision)
+    if not path.is_dir():
+        return path
+    if os.path.lexists(path / "tokenizer.json"):
+        return path / "tokenizer.json"
+    if visible_files(path, "*.gguf"):
+        return _only_gguf(path)
+    raise FileNotFoundError(
+        f"{name} has no tokenizer.json; give --tokenizer, or load_tokenizer, a folder or a Hugging Face id that has one"
+    )
+
+
+def is_gguf(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(64)
+    refuse_lfs_pointer(file, start)
+    return start.startswith(b"GGUF")
 
 
 def _local(name: str | os.PathLike[str], revision: str | None) -> Path | None:
@@ -69,11 +76,19 @@ def _local(name: str | os.PathLike[str], revision: str | None) -> Path | None:
     return path
 
 
-def _hub_id(name: str | os.PathLike[str]) -> tuple[str, str | None]:
+def _download_all_but_safetensors(name: str | os.PathLike[str], revision: str | None) -> Path:
+    """The GGUF file that `name` ends in, with its other parts; or a folder with the configuration and the tokenizer."""
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if match is None:
         raise FileNotFoundError(f"{name} is not a file, a folder or a Hugging Face id such as Qwen/Qwen3-8B")
-    return match[1], match[2]
+    repository, file = match.groups()
+    if file is None:
+        return _download(repository, revision, _TEXT_FILES)
+    every_part = re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file))
+    path = _download(repository, revision, [every_part]) / file
+    if not path.is_file():
+        raise FileNotFoundError(f"{repository} has no file {file}")
+    return path
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
@@ -88,7 +103,19 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
     try:
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # the client lets through those of whichever HTTP library it uses
-        reason = next((line for line in str(error).splitlines() if line.strip()), "")
-        raise FileNotFoundError(
-            f"{repository} is not a local path, and Hugging Face did not supply it: {type(error).__name__}: {reason}"
-        ) from error
+        raise FileNotFoundError(_why_not_downloaded(repository, revision, error)) from error
+
+
+def _why_not_downloaded(repository: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    for cause in (error, error.__cause__):  # the client wraps the Hub's answer once it has looked in its cache
+        if isinstance(cause, errors.GatedRepoError):
+            return f"{repository} is gated: ask for access at https://huggingface.co/{repository}, then {log_in}"
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"{repository} has no revision {revision!r}; name one of its branches, tags or commits"
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            return f"{repository} is not a local path, and Hugging Face shows no such model; if it is private, {log_in}"
+    reason = next((line for line in str(error).splitlines() if line.strip()), "")
+    return f"{repository} is not a local path, and Hugging Face did not supply it: {type(error).__name__}: {reason}"
