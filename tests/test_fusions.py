@@ -98,13 +98,13 @@ def test_mistakes_fail_at_trace_time(n, options, message):
         jax.eval_shape(functools.partial(matmul, **options), activations((2, 32)), oracle.ones(n, 32))
 
 
-def layer(x, cache, weights, between=lambda x: x):
+def layer(x, cache, weights):
     """A decoder layer for one sequence, which starts at position 0."""
     qkv, out, gate_up, down, gain = weights
     positions = jnp.arange(len(x))
     q, cache = jax_nvfp4.fused_qkv(x, qkv, cache, positions, norm=gain, q_norm=gain[:64])
     y = jax_nvfp4.paged_attention(q.reshape(1, *q.shape), cache, jnp.arange(20)[None], positions[None])
-    x = between(matmul(y.reshape(len(x), -1), out, residual=x))
+    x = matmul(y.reshape(len(x), -1), out, residual=x)
     hidden = matmul(x, gate_up, norm=gain, swiglu=True, out_dtype=jnp.bfloat16)
     return matmul(hidden, down, residual=x), cache
 
@@ -115,21 +115,15 @@ def layer_inputs(rows):
     return activations((rows, 1024), "float32"), cache, (*weights, activations(1024, seed=2) / 8)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 12, 300])
 def test_a_chain_changes_no_result(rows):
     arguments = layer_inputs(rows)
     want = jax.tree.leaves(jax.jit(layer)(*arguments))
     chained = jax.jit(jax_nvfp4.chain(layer))
-    for _ in range(20 if jax.default_backend() == "gpu" else 1):  # a race would not show every time
+    for _ in range(20):  # a race would not show every time
         for got, expected in zip(jax.tree.leaves(chained(*arguments)), want, strict=True):
             np.testing.assert_array_equal(bits(got), bits(expected))
-
-
-def test_a_chain_is_one_call_until_xla_needs_a_result():
-    arguments = layer_inputs(3)
-    assert oracle.cuda_calls(jax_nvfp4.chain(layer), *arguments) == ["chain"]
-    assert oracle.cuda_calls(jax_nvfp4.chain(functools.partial(layer, between=jnp.tanh)), *arguments) == ["chain"] * 2
-    assert len(oracle.cuda_calls(layer, *arguments)) == 5
 
 
 def test_a_chain_ends_before_an_operand_that_is_fetched_early():

@@ -91,6 +91,9 @@ class QuantizedWeight:
         return cls(packed, scale, pre_quant_scale, *static)
 
 
+QuantizedWeight.__module__ = "jax_nvfp4._weight"  # the name in pickles, which need not follow this file
+
+
 def _read_static(data: bytes) -> _Static:
     format, piece, split = json.loads(data)
     return format, tuple(piece), tuple(split)
