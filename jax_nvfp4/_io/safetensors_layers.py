@@ -3,15 +3,14 @@
 A configuration's lists of quantized and excluded modules play no part: they often contradict the tensors.
 """
 
-import dataclasses
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from jax_nvfp4._io.stored import FLOAT_KINDS, Step, Stored, array_step, to_array
-from jax_nvfp4._weight import QuantizedWeight
 from jax_nvfp4._weight.convert import from_dense, from_fp8, from_mxfp4, from_nvfp4
+from jax_nvfp4._weight.weight import QuantizedWeight, with_pre_quant_scale
 
 _SUPPORTED = (
     "the layers that load are NVFP4, MXFP4, BF16, F16, F32, and FP8 E4M3 with one scale, one per output or one per "
@@ -174,7 +173,7 @@ def _smoothed(step: Step, smoothing: Stored, k: int) -> Step:
     def build() -> QuantizedWeight:
         weight = step.build()
         assert isinstance(weight, QuantizedWeight)
-        return dataclasses.replace(weight, _pre_quant_scale=to_array(smoothing.factors().reshape(k)))
+        return with_pre_quant_scale(weight, to_array(smoothing.factors().reshape(k)))
 
     return Step(step.name, (*step.sources, smoothing), build)
 

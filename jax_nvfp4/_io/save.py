@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._base import checks
-from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._io import safetensors_header, safetensors_layers
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
 from jax_nvfp4._weight.convert import to_fp8_blocks, to_mxfp4, to_nvfp4
-from jax_nvfp4._weight.shard import whole
-from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
+from jax_nvfp4._weight.decode import float_codes
+from jax_nvfp4._weight.pieces import whole
+from jax_nvfp4._weight.weight import QuantizedWeight, global_scale, pre_quant_scale, stack_shape, with_pre_quant_scale
 
 _FLOAT_FORMATS = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
 _FORMATS = ("nvfp4", "MXFP4", "fp8_block", *_FLOAT_FORMATS)
@@ -158,12 +158,12 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
     if name.rpartition(".")[2] != "weight":
         raise ValueError(f"{what} is a matrix, so its name must end in '.weight', as {name + '.weight'!r} does")
     k, n = w.shape
-    scale = np.asarray(w._scale)
+    scale = np.asarray(global_scale(w))
     checks.factors(f"{what}'s global scale", scale, n, zero=w.format == "fp8" and scale.size > 1)
     if w.format not in ("nvfp4", "fp8") and (scale != 1).any():
         raise ValueError(f"{what} has format {w.format!r} and a global scale other than 1, which it cannot store")
-    if w._pre_quant_scale is not None:
-        checks.factors(f"{what}'s pre_quant_scale", w._pre_quant_scale, k, scalar=False, zero=True)
+    if (smoothing := pre_quant_scale(w)) is not None:
+        checks.factors(f"{what}'s pre_quant_scale", smoothing, k, scalar=False, zero=True)
     prefix = name.removesuffix("weight")
     unpack = functools.partial(_unpack, scale_rows=_scale_rows(what, w) if w.format == "fp8_block" else 1)
 
@@ -200,9 +200,10 @@ def _scale_rows(what: str, w: QuantizedWeight) -> int:
 def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
     """A layer's tensors, by the last part of their names."""
     w = whole(w)
-    parts = {} if w._pre_quant_scale is None else {"pre_quant_scale": w._pre_quant_scale}
+    smoothing = pre_quant_scale(w)
+    parts = {} if smoothing is None else {"pre_quant_scale": smoothing}
     if w.format == "nvfp4":
-        codes, scales, scale = to_nvfp4(dataclasses.replace(w, _pre_quant_scale=None))
+        codes, scales, scale = to_nvfp4(with_pre_quant_scale(w, None))
         return parts | {"weight": codes, "weight_scale": scales, "weight_scale_2": scale}
     if w.format == "MXFP4":
         codes, scales = to_mxfp4(w)
@@ -210,12 +211,5 @@ def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
     if w.format == "fp8_block":
         codes, scales = to_fp8_blocks(w)
         return parts | {"weight": codes, "weight_scale_inv": scales[::scale_rows]}
-    parts["weight"] = _float_rows(w._packed, w.format, *w.shape)
-    return parts | {"weight_scale": w._scale} if w.format == "fp8" else parts
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _float_rows(packed: jax.Array, format: str, k: int, n: int) -> jax.Array:
-    codes, _ = FORMATS[format].unpack(packed)
-    rows = codes.reshape(len(codes), -1)[:n, :k].astype(f"uint{FORMATS[format].bits}")
-    return jax.lax.bitcast_convert_type(rows, _FLOAT_FORMATS[format])
+    parts["weight"] = float_codes(w, _FLOAT_FORMATS[w.format])
+    return parts | {"weight_scale": global_scale(w)} if w.format == "fp8" else parts

@@ -10,7 +10,14 @@ import numpy as np
 from jax_nvfp4._base import checks, extension
 from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._weight.decode import unscaled_rows
-from jax_nvfp4._weight.weight import QuantizedWeight, check_one_piece, frozen, global_scale, pre_quant_scale, unsmoothed
+from jax_nvfp4._weight.weight import (
+    QuantizedWeight,
+    check_one_piece,
+    frozen,
+    global_scale,
+    pre_quant_scale,
+    with_pre_quant_scale,
+)
 
 OPTIONS: dict[str, type] = {"format": str, "k": int, "n": int, "norm_eps": float, "norm_features": int}
 SCRATCH = ("normalized", "terms")
@@ -66,10 +73,11 @@ def fold_smoothing(
     factors = frozen(caller, pre_quant_scale(w))
     if factors is None:
         return x, norm, w
+    w = with_pre_quant_scale(w, None)
     if norm is None:  # in float32, so that the product is neither rounded nor overflows
-        return x.astype(jnp.float32) * jnp.broadcast_to(factors, x.shape), None, unsmoothed(w)
+        return x.astype(jnp.float32) * jnp.broadcast_to(factors, x.shape), None, w
     checks.floats(f"{caller}: norm", norm, w.shape[:1], "one per input")
-    return x, norm.astype(jnp.float32) * factors, unsmoothed(w)
+    return x, norm.astype(jnp.float32) * factors, w
 
 
 def reference(x: jax.Array, w: QuantizedWeight, norm: jax.Array | None, eps: float) -> jax.Array:

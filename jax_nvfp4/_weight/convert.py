@@ -12,7 +12,7 @@ from jax_nvfp4._formats import floats, fp4, ggml
 from jax_nvfp4._formats.base import Format
 from jax_nvfp4._formats.layout import BLOCK_K
 from jax_nvfp4._formats.swizzle import swizzled_shape, unswizzle
-from jax_nvfp4._weight.shard import whole
+from jax_nvfp4._weight.pieces import whole
 from jax_nvfp4._weight.weight import QuantizedWeight, frozen, matrix_shape, wrap
 
 GGML_TYPES = tuple(ggml.TYPES)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.base import Fields
-from jax_nvfp4._weight.shard import whole
+from jax_nvfp4._weight.pieces import whole
 from jax_nvfp4._weight.weight import (
     QuantizedWeight,
     check_one_piece,
@@ -35,6 +35,15 @@ def dense_rows(w: QuantizedWeight) -> jax.Array:
     codes, side = FORMATS[w.format].unpack(w._packed)
     n = w.shape[1]
     return _rows(w, (codes[:n], side[:n]), w._scale)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def float_codes(w: QuantizedWeight, dtype: DTypeLike) -> jax.Array:
+    """The codes `[N, K]` of a weight whose codes are whole floats of `dtype`, as a file stores them."""
+    format, (k, n) = FORMATS[w.format], w.shape
+    codes, _ = format.unpack(w._packed)
+    rows = codes.reshape(len(codes), -1)[:n, :k].astype(f"uint{format.bits}")
+    return jax.lax.bitcast_convert_type(rows, dtype)
 
 
 def unscaled_rows(w: QuantizedWeight) -> jax.Array:
@@ -94,8 +103,10 @@ def _embed_on_mesh(mesh: meshes.AnyMesh, w: QuantizedWeight, ids: jax.Array, dty
             return _embed(w, ids, dtype)
         ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
         valid = (ids >= 0) & (ids < n)
-        own = jnp.where(valid, ids, 0).astype(jnp.int32) - jax.lax.axis_index(n_axes) * w.shape[1]
-        rows = jnp.where(((own >= 0) & (own < w.shape[1]))[..., None], _embed(w, own, np.dtype(jnp.float32)), 0)
+        held = w.shape[1]
+        own = jnp.where(valid, ids, 0).astype(jnp.int32) - jax.lax.axis_index(n_axes) * held
+        is_here = (own >= 0) & (own < held)
+        rows = jnp.where(is_here[..., None], _embed(w, own, np.dtype(jnp.float32)), 0)
         return jnp.where(valid[..., None], jax.lax.psum(rows, n_axes), jnp.nan).astype(dtype)
 
     rows = meshes.row_axes(ids, 0, k_axes + n_axes)

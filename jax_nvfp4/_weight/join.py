@@ -11,13 +11,14 @@ from jax_nvfp4._weight.weight import QuantizedWeight, matrix_shape, wrap
 
 
 def _fields(w: QuantizedWeight) -> list[jax.Array]:
+    """Its codes and side data, by outputs, without the padding of N."""
     return [field[: w.shape[1]] for field in FORMATS[w.format].unpack(w._packed)]
 
 
 @jax.jit
 def _join(weights: list[QuantizedWeight]) -> tuple[jax.Array, jax.Array]:
     scale = jnp.concatenate([jnp.broadcast_to(w._scale, w.shape[1:]) for w in weights])
-    if not any(w._padding[1] for w in weights[:-1]):
+    if not any(w._sides[1].padding for w in weights[:-1]):  # then the blocks can be joined as they are
         return jnp.concatenate([w._packed for w in weights]), scale
     fields = zip(*map(_fields, weights), strict=True)
     return FORMATS[weights[0].format].pack(*map(jnp.concatenate, fields)), scale

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.export
@@ -16,6 +16,29 @@ from jax_nvfp4._formats import FORMATS
 # A change of layout must change these keys, so that leaves saved under the old ones fail to restore.
 _LEAF_KEYS = ("packed_v1", "scale_v1", "pre_quant_scale_v1")
 _Static = tuple[str, tuple[int, int], tuple[bool, bool]]
+
+
+class Side(NamedTuple):
+    """A weight's K or its N, as the packed leaf holds it: equal pieces, each padded to whole blocks."""
+
+    padded: int
+    """All the pieces, with their padding."""
+    block: int
+    piece: int
+    """A piece without its padding; or 0 for a side that is whole blocks, and is not split."""
+
+    @property
+    def padding(self) -> int:
+        """Of each piece."""
+        return -self.piece % self.block
+
+    @property
+    def pieces(self) -> int:
+        return self.padded // (self.piece + self.padding) if self.piece else 1
+
+    @property
+    def size(self) -> int:
+        return self.padded - self.pieces * self.padding
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -34,7 +57,7 @@ class QuantizedWeight:
     format: str
     # The leaves are a grid of pieces, each padded to whole blocks: one piece, until `shard` makes one per device.
     # Their number follows the leaves, so that inside `shard_map` the weight is its own shard.
-    _piece: tuple[int, int]  # a piece's K and N; or 0 for a side that is whole blocks, and not split
+    _piece: tuple[int, int]  # `Side.piece`, for K and N
     _split: tuple[bool, bool] = (False, False)  # whether `shard` split K, and N
 
     # `x @ w`. The module that has `matmul` sets it, so that this one need not import the operations.
@@ -44,25 +67,15 @@ class QuantizedWeight:
     @property
     def shape(self) -> tuple[int, ...]:
         """`(K, N)`, after any stacked axes."""
-        sides = zip(self._padded, self._pieces, self._padding, strict=True)
-        return (*self._packed.shape[:-3], *(padded - pieces * padding for padded, pieces, padding in sides))
+        k, n = self._sides
+        return (*self._packed.shape[:-3], k.size, n.size)
 
     @property
-    def _padded(self) -> tuple[int, int]:
+    def _sides(self) -> tuple[Side, Side]:
+        """K and N."""
         block_n, block_k, _ = FORMATS[self.format].block_shape
-        return self._packed.shape[-2] * block_k, self._packed.shape[-3] * block_n
-
-    @property
-    def _padding(self) -> tuple[int, int]:
-        """Of each piece's K and N."""
-        block_n, block_k, _ = FORMATS[self.format].block_shape
-        return -self._piece[0] % block_k, -self._piece[1] % block_n
-
-    @property
-    def _pieces(self) -> tuple[int, ...]:
-        """How many there are along K and N."""
-        sides = zip(self._padded, self._piece, self._padding, strict=True)
-        return tuple(padded // (piece + padding) if piece else 1 for padded, piece, padding in sides)
+        *_, n_blocks, k_blocks, _ = self._packed.shape
+        return Side(k_blocks * block_k, block_k, self._piece[0]), Side(n_blocks * block_n, block_n, self._piece[1])
 
     @property
     def nbytes(self) -> int:
@@ -135,8 +148,12 @@ def _check_types(what: str, w: QuantizedWeight) -> None:
     """Casting a whole model with `jax.tree.map` reaches into its weights, and would round their scales."""
     words = FORMATS[w.format].block_shape[-1]
     factors = [w._scale] if w._pre_quant_scale is None else [w._scale, w._pre_quant_scale]
-    packed, *others = (getattr(leaf, "dtype", None) for leaf in (w._packed, *factors))
-    if packed != np.uint32 or w._packed.shape[-3:][2:] != (words,) or any(other != np.float32 for other in others):
+    is_packed = getattr(w._packed, "dtype", None) == np.uint32 and len(w._packed.shape) >= 3
+    if (
+        not is_packed
+        or w._packed.shape[-1] != words
+        or any(getattr(leaf, "dtype", None) != np.float32 for leaf in factors)
+    ):
         raise _altered(
             what, w, f"a {w.format!r} weight has uint32[..., N blocks, K blocks, {words}] and float32 scales"
         )
@@ -150,8 +167,7 @@ def stack_shape(caller: str, w: object, name: str = "w") -> tuple[int, ...]:
             "make one with quantize, load_weights or a from_* function"
         )
     _check_types(f"{caller}: {name}", w)
-    sides = zip(w._padded, w._piece, w._padding, strict=True)
-    if any(padding and padded % (piece + padding) for padded, piece, padding in sides):
+    if any(side.padding and side.padded % (side.piece + side.padding) for side in w._sides):
         raise ValueError(
             f"{caller}: {name}'s leaves have been split in a way that its padding does not allow; place it with "
             "jax_nvfp4.shard, and give shard_map the specs that its leaves then have"
@@ -176,16 +192,17 @@ def matrix_shape(caller: str, w: Any, name: str = "w") -> tuple[int, int]:
 def check_one_piece(caller: str, w: QuantizedWeight, name: str = "w") -> None:
     """For code that takes all padding to be at the ends."""
     stack_shape(caller, w, name)
-    if any(padding and pieces > 1 for padding, pieces in zip(w._padding, w._pieces, strict=True)):
+    if any(side.padding and side.pieces > 1 for side in w._sides):
+        grid = tuple(side.pieces for side in w._sides)
         raise ValueError(
-            f"{caller}: {name} is padded for a split of (K, N) over {w._pieces} devices, but one device has several "
+            f"{caller}: {name} is padded for a split of (K, N) over {grid} devices, but one device has several "
             "of those shards; keep the specs that jax_nvfp4.shard gave its leaves, or place it again"
         )
 
 
 def is_shard(w: QuantizedWeight, side: int) -> bool:
     """Whether `w` is one device's part of a weight whose K (0) or N (1) is split."""
-    return w._split[side] and w._pieces[side] == 1
+    return w._split[side] and w._sides[side].pieces == 1
 
 
 def weight_axes(w: QuantizedWeight) -> list[meshes.Axes]:
@@ -221,9 +238,8 @@ def pre_quant_scale(w: QuantizedWeight) -> jax.Array | None:
     return w._pre_quant_scale
 
 
-def unsmoothed(w: QuantizedWeight) -> QuantizedWeight:
-    """`w` without its `pre_quant_scale`, for activations that have been multiplied by it."""
-    return dataclasses.replace(w, _pre_quant_scale=None)
+def with_pre_quant_scale(w: QuantizedWeight, factors: jax.Array | None) -> QuantizedWeight:
+    return dataclasses.replace(w, _pre_quant_scale=factors)
 
 
 def no_derivative(caller: str) -> TypeError:

@@ -14,6 +14,7 @@ from jax_nvfp4 import QuantizedWeight
 from jax_nvfp4._io.load import _plan
 from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import blaming
+from jax_nvfp4._weight.weight import pre_quant_scale
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Layer, Weights
 from jax_nvfp4.models._families import names as naming
@@ -232,7 +233,7 @@ def _alternate(vectors: list[jax.Array]) -> jax.Array:
 
 
 def _joinable(first: QuantizedWeight, *others: QuantizedWeight) -> bool:
-    smoothing: list[Any] = [w._pre_quant_scale for w in (first, *others)]
+    smoothing: list[Any] = [pre_quant_scale(w) for w in (first, *others)]
     return all(w.format == first.format for w in others) and all(np.array_equal(smoothing[0], s) for s in smoothing)
 
 
