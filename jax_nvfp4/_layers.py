@@ -59,7 +59,9 @@ class Product:
         terms = [term.replace("...", ".") for term in (inputs, kernel, outputs)]
         # Each axis is summed, or passes from one operand to the result: so it is in just two of the three terms.
         paired = all(sorted(term.count(axis) for term in terms) == [0, 1, 1] for axis in "".join(terms))
-        if not (arrow and paired and kernel.isalpha() and len(kernel) == len(shape) and set(kernel) & set(inputs)):
+        names_the_kernels_axes = kernel.isalpha() and len(kernel) == len(shape)
+        sums_an_axis = bool(set(kernel) & set(inputs))
+        if not (arrow and paired and names_the_kernels_axes and sums_an_axis):
             raise Unsuitable(f"{equation!r} is not one matrix product")
         return cls(inputs, kernel, outputs, tuple(shape))
 
@@ -74,19 +76,22 @@ class Product:
 
     @property
     def summed(self) -> str:
+        """The kernel's axes that make up K."""
         return _without(self.kernel, self.outputs)
 
     @property
     def kept(self) -> str:
+        """Those that make up N."""
         return _without(self.kernel, self.summed)
 
     @property
     def order(self) -> tuple[tuple[int, ...], ...]:
-        """The kernel's axes that make up K, and those that make up N."""
+        """The places of `summed` and of `kept` among the kernel's axes."""
         return tuple(tuple(map(self.kernel.index, axes)) for axes in (self.summed, self.kept))
 
     @property
     def matrix(self) -> tuple[int, int]:
+        """`(K, N)`."""
         return math.prod(self.sizes(self.summed)), math.prod(self.sizes(self.kept))
 
     def sizes(self, axes: str) -> tuple[int, ...]:
@@ -94,6 +99,7 @@ class Product:
 
 
 def _without(axes: str, others: str) -> str:
+    """An einsum's term without the letters of another. An ellipsis stays."""
     return "".join(axis for axis in axes if axis not in others or axis == ".")
 
 
@@ -125,12 +131,14 @@ def quantize_kernel(what: str, kernel: Any, product: Product, format: str, metho
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return _quantize_stack(what, kernel, product, format, method)
     # The weight is split over the mesh axes that the kernel was. One dense matrix at a time is gathered.
-    splits, depth = meshes.entries(sharding.spec, kernel.ndim), kernel.ndim - len(product.shape)
-    k, n = (tuple(name for axis in axes for name in splits[depth + axis]) for axes in product.order)
-    kernel = meshes.place(kernel, sharding.update(spec=meshes.spec(*[()] * depth, *splits[depth:])))
+    depth = kernel.ndim - len(product.shape)
+    splits = meshes.entries(sharding.spec, kernel.ndim)
+    stack_splits, layer_splits = splits[:depth], splits[depth:]
+    k_split, n_split = (tuple(name for axis in axes for name in layer_splits[axis]) for axes in product.order)
+    kernel = meshes.place(kernel, sharding.update(spec=meshes.spec(*[()] * depth, *layer_splits)))  # to index it
     w = _quantize_stack(what, kernel, product, format, method, gathered=sharding.update(spec=PartitionSpec()))
     with _naming(what):
-        return shard(w, sharding.update(spec=meshes.spec(*splits[:depth], k, n)))
+        return shard(w, sharding.update(spec=meshes.spec(*stack_splits, k_split, n_split)))
 
 
 def _quantize_stack(
@@ -183,6 +191,7 @@ def apply_layer(
     if preferred_dtype is not None:
         dtype = preferred_dtype if bias is None else jnp.promote_types(preferred_dtype, dtype)
 
+    # The summed axes move to the end and become K; then N becomes the kept axes, which move to their places.
     passed, count = _without(product.inputs, product.summed), len(product.summed)
     rows = _rearrange(x, product.inputs, passed + product.summed)
     if rows.shape[-count:] != product.sizes(product.summed):

@@ -26,6 +26,7 @@ _HOOKS = {
     "einsum_op": jnp.einsum,
     "promote_dtype": dtypes.promote_dtype,
 }
+_BOOKKEEPING = ("__", "_abc_", "_pytree__")  # how the attributes start that Python and Flax give every class
 
 
 class _QuantizedKernel(nnx.Variable):
@@ -152,15 +153,17 @@ def quantize_model(
     if () in chosen and isinstance(chosen[()][0].kernel.get_value(), jax.core.Tracer):
         # The model itself would change class, and nnx.jit fails half way through copying that back.
         raise ValueError("quantize_model: model is one layer, inside a transform; wrap it in nnx.Sequential")
-    kernels: dict[int, _QuantizedKernel] = {}
-    new: dict[int, Linear] = {}
+    kernels: dict[int, _QuantizedKernel] = {}  # by the old kernel's `id`, so that a shared one stays shared
+    new: dict[int, Linear] = {}  # by the old layer's `id`
     for path, (layer, product) in chosen.items():
         dense = layer.kernel.get_value()
         if id(layer.kernel) not in kernels:
             what = f"quantize_model: {_name((*path, 'kernel'))}"
             kernels[id(layer.kernel)] = _frozen(_layers.quantize_kernel(what, dense, product, format, method))
         new[id(layer)] = twin = copy.copy(layer)
-        twin.kernel, twin._kernel_dtype, twin._product = kernels[id(layer.kernel)], dense.dtype, product
+        twin.kernel = kernels[id(layer.kernel)]
+        twin._kernel_dtype = dense.dtype
+        twin._product = product
         twin.__class__ = _REPLACEMENTS[_flax_class(layer)]
     _install(model, new)
     return {_name(path): reason for path, reason in left.items()}
@@ -173,6 +176,7 @@ def _install(model: nnx.Module, new: dict[int, Linear]) -> None:
         model.__class__ = type(root)
 
     def swap(node: Any) -> Any:
+        """The new layer for `node`; or, for a container, a copy with the new layers in it."""
         if isinstance(node, nnx.Pytree | nnx.Variable):
             return new.get(id(node), node)
         if type(node) is dict:  # whose order `jax.tree.map` would lose
@@ -198,11 +202,12 @@ def _choose(
     """The layers to quantize, and why the others are left."""
     chosen: dict[_Path, tuple[Any, _layers.Product]] = {}
     left = {}
-    places: dict[int, list[_Path]] = {}
+    places: dict[int, list[_Path]] = {}  # every path to each variable, by its `id`
     for path, node, owner in _walk(model):
         if isinstance(node, nnx.Variable):
             places.setdefault(id(node), []).append(path)
-            if _is_matrix(path, node) and not (path[-1] == "kernel" and isinstance(owner, tuple(_REPLACEMENTS))):
+            is_a_layers_kernel = path[-1] == "kernel" and isinstance(owner, tuple(_REPLACEMENTS))
+            if _is_matrix(path, node) and not is_a_layers_kernel:
                 left[path] = f"it belongs to {type(owner).__name__}, not to Linear, LinearGeneral or Einsum"
         elif isinstance(node, tuple(_REPLACEMENTS)):
             try:
@@ -249,9 +254,7 @@ def _product(layer: Any, format: str) -> _layers.Product:
     """What the layer computes, if a `Linear` can do the same."""
     base = _flax_class(layer)
     for subclass in type(layer).__mro__:
-        added = [
-            name for name in vars(subclass) if name == "__call__" or not name.startswith(("__", "_abc_", "_pytree__"))
-        ]
+        added = [name for name in vars(subclass) if name == "__call__" or not name.startswith(_BOOKKEEPING)]
         if added and subclass not in base.__mro__:
             raise _layers.Unsuitable(f"{subclass.__name__} defines {added[0]}, which a quantized layer would lose")
     if base is nnx.Einsum:

@@ -123,7 +123,7 @@ def real(what: str, value: Any) -> Array:
     if not (jnp.issubdtype(data.dtype, jnp.floating) or isinstance(value, int)):
         raise TypeError(f"{what} is {data.dtype.name}; it must be a float, such as float32")
     with np.errstate(over="ignore"):
-        return data.astype(np.float32) if isinstance(data, jax.core.Tracer) else np.asarray(data).astype(np.float32)
+        return (data if isinstance(data, jax.core.Tracer) else np.asarray(data)).astype(np.float32)
 
 
 def _positive_scalar(what: str, value: Any) -> Array:

@@ -109,8 +109,9 @@ def check_split(what: str, size: int, count: int, block: int = 1) -> None:
     if size % (count * block) == 0:
         return
     blocks, step = size // block, count * block
-    counts = [str(i) for i in range(1, min(blocks, 1024) + 1) if blocks % i == 0]
-    nearest = [str(near) for near in (size - size % step, size + -size % step) if near]
+    counts = [str(devices) for devices in range(1, min(blocks, 1024) + 1) if blocks % devices == 0]
+    below = size - size % step
+    nearest = [str(near) for near in (below, below + step) if near]
     fault = f"cuts a block of {block} inputs" if block > 1 else "is not even"
     raise ValueError(
         f"{what} is {size}, and a split over {count} devices {fault}; split it over {checks.one_of(counts)} "

@@ -33,14 +33,17 @@ def _contract(spec: _Spec, a: Any, a_scales: Any, b: Any, b_scales: Any, scale: 
         raise ValueError(
             f"nvfp4_gemv: b has shape {b.shape}; for a of shape {a.shape} it must be {(*batch, size)}, [L, K/2]"
         )
-    blocks = size // 8
-    for name, scales, plain, rows in (("a_scales", a_scales, (m, blocks), m), ("b_scales", b_scales, (blocks,), 1)):
+    blocks = size // 8  # each of 16 codes, with a scale
+    for name, scales, plain, swizzled in (
+        ("a_scales", a_scales, (*batch, m, blocks), (*batch, *swizzled_shape(m, blocks))),
+        ("b_scales", b_scales, (*batch, blocks), (*batch, *swizzled_shape(1, blocks))),
+    ):
         checks.dtype(f"nvfp4_gemv: {name}", scales.dtype, checks.E4M3_OR_BYTES)
-        shapes = {False: (*batch, *plain), True: (*batch, *swizzled_shape(rows, blocks))}
-        if scales.shape != shapes[spec.swizzled]:
+        wanted, other = (swizzled, plain) if spec.swizzled else (plain, swizzled)
+        if scales.shape != wanted:
             raise ValueError(
                 f"nvfp4_gemv: {name} has shape {scales.shape}; for a of shape {a.shape} it must be "
-                f"{shapes[spec.swizzled]}, or {shapes[not spec.swizzled]} with swizzled={not spec.swizzled}"
+                f"{wanted}, or {other} with swizzled={not spec.swizzled}"
             )
     if scale.shape != tuple(batch[: scale.ndim]):
         raise ValueError(f"nvfp4_gemv: scale has shape {scale.shape}; it must be a scalar or {tuple(batch)}, [L]")
