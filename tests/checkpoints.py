@@ -14,8 +14,9 @@ import jax_nvfp4
 DATA = Path(__file__).parent / "data"
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
-# The relative L2 error allowed in a model's logits.
-TOLERANCE, GGUF_TOLERANCE = 1e-2, 1.5e-2
+# The relative L2 error allowed in a model's logits. On the CPU it is at most 0.0055. The GPU's kernels also round the
+# weights of GGUF's formats to bfloat16; done on the CPU, that brings it to 0.0077.
+TOLERANCE, GGUF_TOLERANCE = 8e-3, 1.3e-2
 
 DTYPES = {
     "U8": np.uint8,

@@ -5,9 +5,9 @@ import re
 import gguf
 import numpy as np
 import pytest
-from checkpoints import DATA, TOLERANCE, read, write_gguf
+from checkpoints import DATA, GGUF_TOLERANCE, TOLERANCE, read, write_gguf
 from edited import EXPECTED, add_mlp_biases
-from oracle import relative_error
+from oracle import ggml_values, relative_error
 
 from jax_nvfp4 import models
 from jax_nvfp4.models import _config
@@ -126,6 +126,29 @@ def test_yarn(tmp_path, name, settings):
 def test_a_key_that_is_not_implemented_is_named(tmp_path, key, value):
     with pytest.raises(ValueError, match=re.escape(f"model.gguf: llama.{key} is ")):
         models.load(converted(tmp_path, YARN | {key: value}))
+
+
+def test_q2_k_and_q3_k_in_a_model(tmp_path):
+    """Random blocks, whose values the gguf package gives, in a Llama's reordered rows and in its tables."""
+    rng = np.random.default_rng(0)
+    shapes = {"token_embd": 40, "output": 40, "blk.0.attn_k": 64, "blk.0.attn_v": 64}
+    shapes |= {f"blk.0.{name}": 256 for name in ("attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down")}
+    packed = {f"{name}.weight": np.ones(256, "f4") for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
+    plain = dict(packed)
+    for name, n in shapes.items():
+        kind = "Q2_K" if name.endswith(("embd", "_q", "_k", "_gate", "_up")) else "Q3_K"
+        blocks = rng.integers(0, 256, (n, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]), np.uint8)
+        scales = np.array([2e-3, 3e-3] if kind == "Q2_K" else [1e-3], "f2").view(np.uint8)
+        blocks[:, -len(scales) :] = scales
+        packed[f"{name}.weight"] = (blocks, kind)
+        plain[f"{name}.weight"] = ggml_values(blocks, kind).astype("f4")
+    sizes = SIZES | {"block_count": 1, "embedding_length": 256, "feed_forward_length": 256, "attention.head_count": 4}
+    metadata = {f"llama.{key}": value for key, value in sizes.items()}
+    got, want = (
+        np.asarray(models.load(write_gguf(tmp_path / name, tensors, "llama", metadata)).logits([np.arange(40)]))
+        for name, tensors in (("packed.gguf", packed), ("plain.gguf", plain))
+    )
+    assert relative_error(got, want) <= GGUF_TOLERANCE
 
 
 def test_an_adapter_is_no_model(tmp_path):

@@ -18,6 +18,7 @@ from edited import (
     ROPES,
     YARN,
     add_mlp_biases,
+    drop_biases,
     old_rope,
     write_config,
     write_model,
@@ -46,8 +47,9 @@ def config(tmp_path):
 def test_logits_are_transformers(tmp_path, name):
     base, edit, settings = MODELS[name]
     model, want = models.load(write_model(tmp_path, base, edit, **settings)), WANT[f"{name}: logits"]
-    assert relative_error(logits(model, base), want) <= TOLERANCE
-    assert relative_error(read(DATA / f"{base}.expected.safetensors")["logits"], want) > 5 * TOLERANCE
+    tolerance = 1.3e-2 if edit is drop_biases else TOLERANCE  # without its biases, that model has 0.0089 on the CPU
+    assert relative_error(logits(model, base), want) <= tolerance
+    assert relative_error(read(DATA / f"{base}.expected.safetensors")["logits"], want) > 5 * tolerance
 
 
 def test_mlp_biases_of_linears_that_cannot_be_interleaved(tmp_path):
@@ -168,6 +170,9 @@ def test_what_published_configurations_hold_besides_changes_nothing(config):
         "unsloth_version": "2025.5.1",
         "transformers.js_config": {"kv_cache_dtype": {"fp16": "float16"}},
         "pretraining_tp": 2,
+        "quantized_by": "x",
+        "add_qkv_bias": True,
+        "num_experts_per_tok": 2,
         "hidden_act": "swish",
         "quantization_config": None,
     }

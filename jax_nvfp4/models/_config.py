@@ -95,7 +95,7 @@ def from_folder(folder: Path) -> Config:
     tied = config.flag("tie_word_embeddings")
     _understood.check_json(config, family, sizes.head_dim)
     return Config(
-        **vars(sizes) | {"context": context},
+        **vars(dataclasses.replace(sizes, context=context)),
         family=family,
         attention=tuple(attention),
         ropes=ropes,
@@ -132,7 +132,7 @@ def from_gguf(file: Path) -> Config:
 
     ends = _end_tokens.of_gguf(first)
     return Config(
-        **vars(sizes) | {"context": rope.context},
+        **vars(dataclasses.replace(sizes, context=rope.context)),
         family=family,
         attention=(Attention(window=None, rope=0),) * sizes.layers,
         ropes=(rope,),

@@ -134,6 +134,7 @@ def _attention(x: jax.Array, layer: Layer, kv: KV, at: Places, eps: float) -> tu
 def _mlp(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
     project = functools.partial(matmul, x, norm=layer.mlp_norm, eps=eps)
     if isinstance(layer.gate_up, QuantizedWeight):
+        assert not isinstance(layer.gate_up_bias, tuple)
         hidden = project(layer.gate_up, bias=layer.gate_up_bias, swiglu=True, out_dtype=jnp.bfloat16)
     else:
         biases = layer.gate_up_bias or (None, None)

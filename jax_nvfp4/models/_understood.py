@@ -15,10 +15,12 @@ from jax_nvfp4.models._rope import whole_heads
 # has one of these words...
 _MATTERS = re.compile(
     r"(^|_)(attention|attn|qk|qkv|causal|bidirectional|window|sliding|swa|alibi|m?rope|nope|rotary|yarn|ntk"
-    r"|quant[a-z]*|softcap[a-z]*|multipliers?|logits?_scal[a-z]*|position_embedding|per_layer|experts)(_|$)"
+    r"|quant[a-z]*|softcap[a-z]*|multipliers?|logits?_scal[a-z]*|position_embedding|per_layer)(_|$)"
 )
-# ...and is not about training, or the choice of a kernel.
-_HARMLESS = re.compile(r"^_|dropout|pdrop|flash|implementation|fuse|fusion|fp32|recompute")
+# ...and is not about training, the choice of a kernel, images, who made the file, or a bias, which the tensors show.
+_HARMLESS = re.compile(
+    r"^_|dropout|pdrop|recompute|flash|implementation|fuse|fusion|fp32|^mm_|vision|version|_by$|(qkv|o|out|proj)_bias$"
+)
 
 
 def _softmax_scale(head_dim: int) -> Rule:
@@ -39,13 +41,12 @@ def check_json(config: Settings, family: Family, head_dim: int) -> None:
         **dict.fromkeys(("rope_ratio", "rope_scaling_factor"), (1,)),
         **dict.fromkeys(("rotary_pct", "rotary_percent", "rope_pct"), whole_heads),
         "rotary_dim": functools.partial(whole_heads, whole=head_dim),
+        "rope_type": ("default",),
         "position_embedding_type": ("rope", "rotary"),
         "attention_multiplier": _softmax_scale(head_dim),
         "query_pre_attn_scalar": (head_dim,),
         # These are read only where they apply.
         **dict.fromkeys(("rope_theta", "sliding_window", "use_sliding_window", "max_window_layers"), anything),
-        # The tensors show whether there are biases.
-        **dict.fromkeys(("qkv_bias", "add_qkv_bias", "attention_qkv_bias", "attention_out_bias"), anything),
         "output_attentions": anything,
         "sparse_attention_config": anything,  # ModelOpt's leave to skip scores too small to count
     }
