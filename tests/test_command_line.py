@@ -13,7 +13,16 @@ import huggingface_hub.errors
 import numpy as np
 import pytest
 from checkpoints import DATA
-from vocabularies import PIECES, configure, mock_hub, run, sentencepiece_folder, word_model, write_json
+from vocabularies import (
+    PIECES,
+    configure,
+    mock_hub,
+    run,
+    sentencepiece_folder,
+    sentencepiece_gguf,
+    word_model,
+    write_json,
+)
 
 import jax_nvfp4
 from jax_nvfp4 import models
@@ -63,6 +72,14 @@ def test_a_gguf_file_takes_a_tokenizer(folder, capsys):
     arguments = [DATA / "qwen3_Q4_K_M.gguf", "w10", "--tokenizer", folder, "--max-new-tokens", 2, "--temperature", 1]
     status, _, err = run(capsys, "generate", *arguments)
     assert status == 0 and "4 prompt tokens and 2 new" in err
+
+
+def test_a_gguf_file_needs_no_tokenizer(tmp_path, capsys, monkeypatch):
+    template = "{{ bos_token }}{{ messages[0].content }}<|im_end|>"
+    file = sentencepiece_gguf(tmp_path / "model.gguf", [("<|im_end|>", 3)], template=template)
+    a, b, end = PIECES.index("▁a"), PIECES.index("▁b"), len(PIECES)
+    model = Scripted(monkeypatch, [b, a, end, b])
+    assert run(capsys, "generate", file, "a")[:2] == (0, "b a\n") and model.prompts == [[1, a, end]]
 
 
 def test_the_tokenizers_end_tokens_stop_a_gguf_file(folder, capsys, monkeypatch):

@@ -80,7 +80,7 @@ def test_added_tokens_have_their_listed_ids_or_a_warning(tmp_path):
 
 
 def test_end_tokens_come_from_every_file_and_from_their_text(tmp_path):
-    write_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8]})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8.0]})
     write_json(tmp_path / "config.json", {"eos_token_id": 9})
     added = listed({"content": "<stop>"}, {"content": "<|im_start|>"}, {"content": "<|endoftext|>"})
     tokenizer = load_tokenizer(sentencepiece_folder(tmp_path, eos_token="<stop>", **added))

@@ -86,10 +86,7 @@ def test_types_of_token_and_the_template(file):
     ],
 )
 def test_the_model_and_the_tokenizer_stop_where_llama_cpp_does(file, added, values, want):
-    sizes = {"block_count": 1, "embedding_length": 64, "feed_forward_length": 64, "attention.head_count": 1}
-    sizes |= {"context_length": 64, "attention.layer_norm_rms_epsilon": 1e-5}
-    others = {f"llama.{key}": size for key, size in sizes.items()}
-    byte_level_gguf(file, [(token, CONTROL) for token in added.split()], others=others, **values)
+    byte_level_gguf(file, [(token, CONTROL) for token in added.split()], **values)
     tokenizer = load_tokenizer(file)
     assert spelled(tokenizer, sorted(tokenizer.end_tokens)) == want
     assert sorted(_source.find(file)[1].end_tokens) == sorted(tokenizer.end_tokens)

@@ -59,9 +59,12 @@ def sentencepiece_folder(folder, **settings):
     return folder
 
 
-def write_vocabulary(file, template=None, others=None, **values):
-    """A GGUF file without tensors. `values` go under `tokenizer.ggml.`, except those that are None."""
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()} | (others or {})
+def write_vocabulary(file, template=None, **values):
+    """A Llama's GGUF file without tensors. `values` go under `tokenizer.ggml.`, except those that are None."""
+    sizes = {"block_count": 1, "embedding_length": 64, "feed_forward_length": 64, "attention.head_count": 1}
+    sizes |= {"context_length": 64, "attention.layer_norm_rms_epsilon": 1e-5}
+    metadata = {f"llama.{key}": size for key, size in sizes.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in values.items()}
     writer = gguf.GGUFWriter(file, "llama")
     for key, value in (metadata | {"tokenizer.chat_template": template}).items():
         if value is not None:

@@ -43,13 +43,13 @@ def by_text(token_id: Callable[[str], int | None]) -> list[int]:
 
 def of_folder(config: Settings) -> list[int]:
     """Those that `config`, a config.json, lists, and those of the generation_config.json beside it."""
-    ends = []
+    ends: list[int] = []
     for settings in (config, Settings.read(config.file.with_name("generation_config.json"))):
         value = settings.get("eos_token_id", [])
         tokens = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in tokens):
+        if any(type(token) not in (int, float) or token % 1 != 0 for token in tokens):
             raise settings.error("eos_token_id", "it must be an integer or a list of them")
-        ends += tokens
+        ends += map(int, tokens)
     return ends
 
 

@@ -69,15 +69,9 @@ class Piece(NamedTuple):
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def prefill(
-    flat: FlatWeights,
-    cache: list[KV],
-    rope: list[jax.Array],
-    page_table: jax.Array,
-    tokens: jax.Array,
-    positions: jax.Array,
-) -> tuple[jax.Array, list[KV]]:
-    return _decoder.forward(flat.tree(), cache, rope, page_table, tokens, positions)
+def prefill(flat: FlatWeights, cache: list[KV], *inputs: Any) -> tuple[jax.Array, list[KV]]:
+    """`_decoder.forward` as a program. `inputs` are its RoPE tables, page table, tokens and positions."""
+    return _decoder.forward(flat.tree(), cache, *inputs)
 
 
 @functools.partial(jax.jit, donate_argnames="state", static_argnames="count")

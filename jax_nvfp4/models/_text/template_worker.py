@@ -83,7 +83,8 @@ def main() -> None:
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, hard))
     for request in sys.stdin:
         if sys.platform != "win32":
-            # The timer's signal has no handler, so it ends the process even in the middle of one long operation.
+            # Without a handler, the timer's signal ends the process even in the middle of one long operation.
+            signal.signal(signal.SIGPROF, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         print(json.dumps(_answer(request)), flush=True)
 

@@ -67,10 +67,10 @@ class Tokenizer:
 
         Bytes that form no character become U+FFFD. A token past the vocabulary, as a padded head can give, has no text.
         """
-        ids = np.asarray(tokens).tolist() if hasattr(tokens, "__array__") else tokens
+        ids: Any = np.asarray(tokens).tolist() if hasattr(tokens, "__array__") else tokens
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise TypeError(f"decode: tokens is {tokens!r:.60}; it must be a list of integers")
-        ids = [token.item() if getattr(token, "shape", None) == () else token for token in ids]
+        ids = [np.asarray(token).item() if getattr(token, "shape", None) == () else token for token in ids]
         for token in ids:
             if not isinstance(token, numbers.Integral) or not 0 <= int(token) < 2**32:
                 raise ValueError(f"decode: tokens holds {token!r:.60}; it must hold integers from 0, one text's tokens")
