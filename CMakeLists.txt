@@ -1,10 +1,11 @@
-cmake_minimum_required(VERSION 3.25...4.1)
+cmake_minimum_required(VERSION 3.25.2...4.1)  # the first that knows CUDA's C++20
 project(jax_nvfp4 LANGUAGES NONE)
 
 set(JAX_NVFP4_ARCHITECTURES "$ENV{JAX_NVFP4_ARCHITECTURES}" CACHE STRING
     "Comma-separated GPU architectures, such as 90a,80-ptx; none for the reference alone; empty to detect")
 set(JAX_NVFP4_FFI_INCLUDE_DIR "" CACHE PATH
     "The include folder of an installed jaxlib; empty for the one in Python_EXECUTABLE's environment")
+set(JAX_NVFP4_SWEEP "$ENV{JAX_NVFP4_SWEEP}" CACHE BOOL "Also build benchmarks/sweep.cu, as `sweep`")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 
@@ -36,11 +37,12 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # gencode_flags names them
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the module imports without a driver or a toolkit
 foreach(language CXX CUDA)
-  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_STANDARD 20)
   set(CMAKE_${language}_STANDARD_REQUIRED ON)
   set(CMAKE_${language}_VISIBILITY_PRESET hidden)
 endforeach()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 enable_language(CXX)
 # NVIDIA's wheels keep their libraries in lib/, and their nvcc looks in lib64/. This must follow CXX, or
@@ -67,21 +69,36 @@ ask_python(jaxlib_version -c "import runpy, sys\nprint(runpy.run_path(sys.argv[1
            "${ffi_include}/../version.py")
 message(STATUS "jax_nvfp4: ${architectures} with ${CMAKE_CUDA_COMPILER}, for jaxlib >= ${jaxlib_version}")
 
-# The kernels are a target of their own, so that nvcc sees neither nanobind nor XLA.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cc/*.cu)
+set(cuda_options -O3 --expt-relaxed-constexpr -Xfatbin=-compress-all ${gencode_flags})
+# Without contraction, every host splits K alike.
+set(host_options -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers -ffp-contract=off)
+
+# The kernels and their planners are a target of their own, which sees neither nanobind nor XLA.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cc/*.cu cc/*.cc)
+file(GLOB_RECURSE ffi_sources CONFIGURE_DEPENDS cc/ffi/*.cc)
+list(REMOVE_ITEM kernel_sources ${ffi_sources})
 add_library(kernels OBJECT ${kernel_sources})
 target_include_directories(kernels PUBLIC cc)
-target_compile_options(kernels PRIVATE -O3 --expt-relaxed-constexpr -Xfatbin=-compress-all ${gencode_flags})
+target_include_directories(kernels SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(kernels PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>"
+                                      "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
 
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS cc/*.cc)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${host_sources})
-target_include_directories(_native SYSTEM PRIVATE "${ffi_include}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# Python refuses an extension whose digest is not that of the sources beside it.
+file(GLOB_RECURSE digested_sources CONFIGURE_DEPENDS cc/*.h cc/*.cc cc/*.cu cc/*.cuh)
+set(digest_script "${PROJECT_SOURCE_DIR}/jax_nvfp4/_base/sources.py")
+add_custom_command(OUTPUT digest.cc DEPENDS ${digested_sources} "${digest_script}" VERBATIM
+                   COMMAND "${Python_EXECUTABLE}" -I "${digest_script}" digest.cc)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${ffi_sources} digest.cc)
+target_include_directories(_native SYSTEM PRIVATE "${ffi_include}")
 target_compile_definitions(_native PRIVATE JAX_NVFP4_ARCHITECTURES="${architectures}"
                                            JAX_NVFP4_JAXLIB_VERSION="${jaxlib_version}")
-# Without contraction, the cost model ranks plans alike on every host.
-target_compile_options(_native PRIVATE -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers -ffp-contract=off)
 target_link_libraries(_native PRIVATE kernels)
 # Keep this copy of the CUDA runtime apart from the one that JAX loads.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-
 install(TARGETS _native LIBRARY DESTINATION jax_nvfp4)
+
+if(JAX_NVFP4_SWEEP)
+  add_executable(sweep benchmarks/sweep.cu)
+  target_link_libraries(sweep PRIVATE kernels)
+endif()

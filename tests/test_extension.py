@@ -94,7 +94,8 @@ def test_the_build_computes_the_same_digest_with_the_standard_library_alone(chec
     script = checkout / "jax_nvfp4" / "_base" / "sources.py"
     script.parent.mkdir(parents=True)
     shutil.copy(sources.__file__, script)
-    assert subprocess.check_output([sys.executable, "-I", "-S", script], text=True) == sources.digest() + "\n"
+    subprocess.check_call([sys.executable, "-I", "-S", script, checkout / "digest.cc"])
+    assert f'"{sources.digest()}"' in (checkout / "digest.cc").read_text()
 
 
 def test_the_environment_sets_the_default(monkeypatch, capsys):

@@ -1,16 +1,18 @@
 // Causal grouped-query attention over a paged cache.
 //
-// The context is cut into *spans* at fixed positions. Each span starts from nothing and takes its *steps* in
-// order, with a running maximum; the spans are then merged from left to right. What a query cannot see
-// changes no bit of any of that, so its result is the same whichever kernel computes it, and whatever shares
-// the call.
+// The context is cut into *spans* at fixed positions, as in flash decoding's split-KV. Each span starts from
+// nothing and takes its *steps* in order, by the online softmax. The spans are then merged from left to
+// right. What a query cannot see changes no bit of any of that, so its result is the same whichever kernel
+// computes it, and whatever shares the call.
+//
+// A key or value that is not finite makes NaN of the whole head, for the queries that see it and no others.
 #pragma once
 
 #include <algorithm>
 
-#include "arrays.h"
-#include "divisor.h"
-#include "queue.h"
+#include "device/arrays.h"
+#include "device/divisor.h"
+#include "device/queue.h"
 
 namespace jax_nvfp4 {
 
@@ -30,10 +32,10 @@ struct AttentionParams {
   const int32_t* table;                      // [sequences, table_width]
   const int32_t* positions;                  // [sequences, queries]
   const float *k_scale, *v_scale, *q_scale;  // scalars, of which the last may be null
-  float* partials;  // [sequences, queries, kv_heads * group, spans]; or null, and a CTA walks all spans
+  float* partials;  // [sequences, queries, kv_heads * group, spans] for decode; or null, for prefill
   float softmax_scale;
   int sequences, queries, head_dim;
-  Divisor kv_heads, group;
+  Divisor kv_heads, group;  // a group is the query heads of one KV head
   int pages, page_shift, table_width, spans;
   int window;
 };

@@ -1,148 +1,168 @@
-// Attention for few queries: a CTA per span, and a second kernel that merges the spans.
+// Attention for few queries: one kernel writes each span's partial result, and a second merges them.
 //
 // With few spans, latency counts, and `span_kernel` puts eight warps on each. They first share out its keys,
 // and then the values' features. Neither splits a sum, so the order is that of one warp taking step after
 // step. With many spans, that costs too many instructions, and `stream_kernel` does give each to one warp.
+//
+// Both are launched with a grid of (sequences * kv_heads, CTAs that take turns at the spans, tiles of rows).
 #pragma once
 
+#include "attention/queries.cuh"
 #include "attention/softmax.cuh"
+#include "device/pdl.cuh"
 
 namespace jax_nvfp4 {
 
 constexpr int kSpanWarps = 8;
 
-template <class Layout>
-struct SpanMemory {
-  static constexpr int kCacheBytes = Layout::kSpan * Layout::kTokenBytes;
-  uint8_t keys[kCacheBytes];  // and then the weights, as [16 tokens][lane]
-  uint8_t values[kCacheBytes];
-  uint8_t queries[Layout::kQueryBytes];
-  float factors[kWarpRows];
-  float2 peaks[kSpanWarps][8];
-};
-
-// Writes a warp's slices, which are `stride` apart, for the rows that see the span. The first slice has the
-// rest too.
+// Writes a warp's slices, which are `stride` apart, for the rows that see the span. Whoever has the first
+// slice writes the maxima and sums too.
 template <class Layout, int Slices>
 __device__ __forceinline__ void write_partials(const Rows& rows, const Range (&seen)[2], int span,
-                                               const SliceSums<Layout> (&sums)[Slices], int first_slice,
-                                               int stride, float2 peak, float4 weight_sums) {
+                                               const OutputSlice<Layout> (&slices)[Slices], int first_slice,
+                                               int stride, float2 row_max, FragC row_sums) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (!seen[r].meets(span * Layout::kSpan, Layout::kSpan)) continue;
     float* const to = rows.p.partials +
-                      (rows.index(lane / 4 + 8 * r) * rows.p.spans + span) * partial_floats(Layout::kHeadDim);
+                      (rows.head(lane / 4 + 8 * r) * rows.p.spans + span) * partial_floats(Layout::kHeadDim);
 #pragma unroll
     for (int i = 0; i < 2 * Slices; ++i) {
       *reinterpret_cast<float2*>(to + 16 * (first_slice + i / 2 * stride) + Layout::feature(i % 2)) =
-          sums[i / 2].pair(r, i % 2);
+          slices[i / 2].pair(r, i % 2);
     }
     if (first_slice == 0 && lane % 4 == 0) {
       *reinterpret_cast<float2*>(to + Layout::kHeadDim) =
-          r ? float2{peak.y, weight_sums.z} : float2{peak.x, weight_sums.x};
+          r ? float2{row_max.y, row_sums.z} : float2{row_max.x, row_sums.x};
     }
   }
 }
 
-// Launched with a grid of (sequences * kv_heads, CTAs that take turns at the spans, tiles of rows).
+// Until the thread's copies of keys have arrived. Those of values may still be in flight, unless the rows
+// differ in what they see.
+template <class Copier>
+__device__ __forceinline__ void wait_for_keys(const Copier& copier, bool one_query, uint32_t keys,
+                                              uint32_t values) {
+  if (one_query) {
+    ptx::cp_async_wait<1>();
+  } else {
+    ptx::cp_async_wait<0>();
+    copier.move_nans_to_keys(keys, values);
+  }
+}
+
+template <class Layout>
+struct SpanMemory {
+  static constexpr int kCacheBytes = Layout::kSpan * Layout::kTokenBytes;
+  uint8_t keys[kCacheBytes];  // and then the probabilities, as a `FragA` for every 16 tokens
+  uint8_t values[kCacheBytes];
+  uint8_t queries[Layout::kQueryBytes];
+  float factors[kWarpRows];
+  float2 maxima[kSpanWarps][8];  // of each warp's keys, by quad
+};
+
 template <class Layout>
 __global__ void __launch_bounds__(32 * kSpanWarps, 3)
-    span_kernel(bool followed, const __grid_constant__ AttentionParams p) {
+    span_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
   using Type = typename Layout::Type;
-  constexpr int kSpan = Layout::kSpan, kSteps = kSpan / kStepTokens, kTiles = kSpan / kSpanWarps / 8;
-  constexpr int kOwnSlices = ceil_div(Layout::kSlices, kSpanWarps), kStepWarps = kSpanWarps / kSteps;
-  constexpr int kRowsAtOnce = 32 * kSpanWarps / QueryRow<Layout>::kLanes;
+  constexpr int kSpan = Layout::kSpan, kSpanSteps = kSpan / kStepTokens;
+  constexpr int kWarpsPerStep = kSpanWarps / kSpanSteps;
+  constexpr int kOwnTiles = kSpan / kSpanWarps / 8;  // of eight keys
+  constexpr int kOwnSlices = ceil_div(Layout::kSlices, kSpanWarps);
+  constexpr int kQueryLanes = QueryRow<Layout>::kLanes, kRowsAtOnce = 32 * kSpanWarps / kQueryLanes;
+  constexpr int kOwnQueries = kWarpRows / kRowsAtOnce;
   extern __shared__ __align__(128) uint8_t span_memory[];
   auto& memory = *reinterpret_cast<SpanMemory<Layout>*>(span_memory);
   const uint32_t keys = ptx::shared_address(memory.keys), values = ptx::shared_address(memory.values);
   const int lane = threadIdx.x % 32, warp = ptx::uniform(threadIdx.x / 32);
 
-  ptx::let_next_kernel_start(followed);
+  // While the kernel before still runs: the first span's pages, and what the rows see.
+  trigger_next_kernel(pdl);
   const Rows rows(p, blockIdx.x, blockIdx.z * kWarpRows, kWarpRows);
   TokenCopier<Layout, kSpan, 32 * kSpanWarps> copier;
   copier.look_up(rows, blockIdx.y * kSpan);
   const float scale = logit_scale(p);
   const Range seen[] = {visible(p, rows.position(lane / 4)), visible(p, rows.position(lane / 4 + 8))};
-  const Range wanted = hull(seen[0], seen[1]);
-  const bool alike = rows.query(0) == rows.query(rows.count - 1);
-  ptx::wait_for_previous_kernel();
+  const Range wanted = seen_by_any(seen);
+  const bool one_query = rows.are_one_query();
+  wait_for_previous_kernel();
 
-  bool first = true;
+  bool is_first = true;
 #pragma unroll 1
   for (int span = blockIdx.y; span < p.spans && span * kSpan <= wanted.last; span += gridDim.y) {
     const int start = span * kSpan;
     if (!wanted.meets(start, kSpan)) continue;
+
+    // 1. Load the span. The first time, the queries are fetched before it and converted while it arrives.
     if (span != blockIdx.y) copier.look_up(rows, start);
-    QueryRow<Layout> queries[kWarpRows / kRowsAtOnce];
-    const int own_row = threadIdx.x / QueryRow<Layout>::kLanes;
+    QueryRow<Layout> queries[kOwnQueries];
+    const int own_row = threadIdx.x / kQueryLanes;
 #pragma unroll
-    for (int i = 0; i < kWarpRows / kRowsAtOnce && first; ++i)
-      queries[i].fetch(rows, own_row + i * kRowsAtOnce);
-    if (!first) __syncthreads();
+    for (int i = 0; i < kOwnQueries && is_first; ++i) queries[i].fetch(rows, own_row + i * kRowsAtOnce);
+    if (!is_first) __syncthreads();  // the span before has been read
     copier.copy_keys(rows, start, wanted, keys);
     copier.copy_values(rows, start, wanted, values);
 #pragma unroll
-    for (int i = 0; i < kWarpRows / kRowsAtOnce && first; ++i) {
+    for (int i = 0; i < kOwnQueries && is_first; ++i) {
       const int row = own_row + i * kRowsAtOnce;
       if (ptx::uniform(row) >= rows.count) break;  // stale bytes in one row reach no other
       const float factor = queries[i].write(p.q.dtype, scale, row, ptx::shared_address(memory.queries));
-      if (threadIdx.x % QueryRow<Layout>::kLanes == 0) memory.factors[row] = factor;
+      if (threadIdx.x % kQueryLanes == 0) memory.factors[row] = factor;
     }
-    first = false;
-    if (alike) {
-      ptx::wait_copies<1>();
-    } else {
-      ptx::wait_copies<0>();
-      copier.quarantine(keys, values);
-    }
+    is_first = false;
+    wait_for_keys(copier, one_query, keys, values);
     __syncthreads();
 
-    float4 scores[kTiles];
-    multiply_keys<Layout>(scores, p.q.dtype, ptx::shared_address(memory.queries), keys, 8 * kTiles * warp);
-    const float2 own = to_logits(scores, {memory.factors[lane / 4], memory.factors[lane / 4 + 8]}, seen,
-                                 start + 8 * kTiles * warp, alike && wanted.covers(start, kSpan));
-    if (lane % 4 == 0) memory.peaks[warp][lane / 4] = own;
+    // 2. Each warp has an eighth of the keys: their logits, and the maxima over them.
+    FragC logits[kOwnTiles];
+    const int own_first = 8 * kOwnTiles * warp;
+    multiply_keys<Layout>(logits, p.q.dtype, ptx::shared_address(memory.queries), keys, own_first);
+    const float2 own_max = to_logits(logits, {memory.factors[lane / 4], memory.factors[lane / 4 + 8]}, seen,
+                                     start + own_first, one_query && wanted.covers(start, kSpan));
+    if (lane % 4 == 0) memory.maxima[warp][lane / 4] = own_max;
     __syncthreads();
 
-    float2 peaks[kSteps], running = {kNoPeak, kNoPeak}, own_peak;
+    // 3. The running maximum after each step, as one warp would have had it. Each warp's probabilities are
+    // relative to that of its own step, and take the keys' place.
+    float2 max_after[kSpanSteps], row_max = {kNoMax, kNoMax}, max_after_own;
 #pragma unroll
     for (int other = 0; other < kSpanWarps; ++other) {
-      peaks[other / kStepWarps] = running = larger(running, memory.peaks[other][lane / 4]);
-      if (other / kStepWarps == warp / kStepWarps) own_peak = running;
+      row_max = larger(row_max, memory.maxima[other][lane / 4]);
+      max_after[other / kWarpsPerStep] = row_max;
+      if (other / kWarpsPerStep == warp / kWarpsPerStep) max_after_own = row_max;
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      const int tile = kTiles * warp + i;
-      reinterpret_cast<uint2*>(memory.keys + tile / 2 * kFragmentBytes)[2 * lane + tile % 2] =
-          to_weights<Type>(scores[i], own_peak);
+    for (int i = 0; i < kOwnTiles; ++i) {
+      const int tile = kOwnTiles * warp + i;
+      auto* const halves = reinterpret_cast<uint2*>(memory.keys + tile / 2 * kFragmentBytes);
+      halves[2 * lane + tile % 2] = to_probabilities<Type>(logits[i], max_after_own);
     }
-    ptx::wait_copies<0>();
+    ptx::cp_async_wait<0>();
     __syncthreads();
     if (warp >= Layout::kSlices) continue;
 
-    SliceSums<Layout> sums[kOwnSlices];
-    float4 weight_sums = {};
+    // 4. Each warp has every eighth slice of the features, and takes the steps in order.
+    OutputSlice<Layout> slices[kOwnSlices];
+    FragC row_sums = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint32_t weights[kStepTokens / 16][4];
+    for (int step = 0; step < kSpanSteps; ++step) {
+      StepProbabilities probabilities;
 #pragma unroll
       for (int i = 0; i < kStepTokens / 16; ++i) {
-        const uint4 words = reinterpret_cast<const uint4*>(memory.keys + (step * kStepTokens / 16 + i) *
-                                                                             kFragmentBytes)[lane];
-        weights[i][0] = words.x, weights[i][1] = words.y, weights[i][2] = words.z, weights[i][3] = words.w;
+        const uint8_t* fragment = memory.keys + (step * kStepTokens / 16 + i) * kFragmentBytes;
+        assign(probabilities[i], reinterpret_cast<const uint4*>(fragment)[lane]);
       }
-      const float4 shrink = decay(peaks[max(step - 1, 0)], peaks[step]);
-      weight_sums = times(weight_sums, shrink);
-      if (warp == 0) add_weights<Type>(weight_sums, weights);
+      const float4 factors = rescaling(max_after[max(step - 1, 0)], max_after[step]);
+      row_sums = times(row_sums, factors);
+      if (warp == 0) add_probabilities<Type>(row_sums, probabilities);
 #pragma unroll
       for (int i = 0; i < kOwnSlices; ++i) {
-        for (float4& tile : sums[i].tiles) tile = times(tile, shrink);
-        sums[i].add(weights, values, step * kStepTokens, warp + i * kSpanWarps);
+        slices[i].rescale(factors);
+        slices[i].add(probabilities, values, step * kStepTokens, warp + i * kSpanWarps);
       }
     }
-
-    write_partials(rows, seen, span, sums, warp, kSpanWarps, running, weight_sums);
+    write_partials(rows, seen, span, slices, warp, kSpanWarps, row_max, row_sums);
   }
 }
 
@@ -155,115 +175,132 @@ struct StreamMemory {
   float factors[kWarpRows];
 };
 
-// Launched with the same grid.
 template <class Layout>
-__global__ void __launch_bounds__(32, 8)
-    stream_kernel(bool followed, const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
   constexpr int kSpan = Layout::kSpan;
   extern __shared__ __align__(128) uint8_t stream_memory[];
   auto& memory = *reinterpret_cast<StreamMemory<Layout>*>(stream_memory);
   const uint32_t keys = ptx::shared_address(memory.keys), values = ptx::shared_address(memory.values);
   const uint32_t queries = ptx::shared_address(memory.queries);
 
+  // While the kernel before still runs: the first step's pages, and what the rows see.
   const Rows rows(p, blockIdx.x, blockIdx.z * kWarpRows, kWarpRows);
   TokenCopier<Layout, kStepTokens, 32> copier;
   copier.look_up(rows, blockIdx.y * kSpan);
   const float scale = logit_scale(p);
   const Range seen[] = {visible(p, rows.position(threadIdx.x / 4)),
                         visible(p, rows.position(threadIdx.x / 4 + 8))};
-  const Range wanted = hull(seen[0], seen[1]);
-  const bool alike = rows.query(0) == rows.query(rows.count - 1);
-  ptx::let_next_kernel_start(followed);
-  ptx::wait_for_previous_kernel();
+  const Range wanted = seen_by_any(seen);
+  const bool one_query = rows.are_one_query();
+  trigger_next_kernel(pdl);
+  wait_for_previous_kernel();
 
-  bool first = true;
+  bool is_first = true;
   float2 factors = {};
 #pragma unroll 1
   for (int span = blockIdx.y; span < p.spans && span * kSpan <= wanted.last; span += gridDim.y) {
     if (!wanted.meets(span * kSpan, kSpan)) continue;
+
+    // Load the span's first step that any row sees.
     int start = max(span * kSpan, wanted.first / kStepTokens * kStepTokens);
     const int last = min(span * kSpan + kSpan - 1, wanted.last);
     if (start != blockIdx.y * kSpan) copier.look_up(rows, start);
     copier.copy_keys(rows, start, wanted, keys);
     copier.copy_values(rows, start, wanted, values);
-    if (first) factors = write_queries<Layout>(rows, 0, scale, queries, memory.factors);
-    first = false;
+    if (is_first) factors = write_queries<Layout>(rows, 0, scale, queries, memory.factors);
+    is_first = false;
 
     SpanSums<Layout, Layout::kSlices> sums;
 #pragma unroll 1
     for (; start <= last; start += kStepTokens) {
+      // The scores, after which the next keys may come. An empty group keeps the waits' counts the same.
       const int next = start + kStepTokens;
       copier.look_up(rows, next);
-      if (alike) {
-        ptx::wait_copies<1>();
+      wait_for_keys(copier, one_query, keys, values);
+      __syncwarp();
+      FragC logits[kStepTokens / 8];
+      multiply_keys<Layout>(logits, p.q.dtype, queries, keys, 0);
+      __syncwarp();
+      if (next <= last) {
+        copier.copy_keys(rows, next, wanted, keys);
       } else {
-        ptx::wait_copies<0>();
-        copier.quarantine(keys, values);
+        ptx::cp_async_commit();
       }
-      __syncwarp();
-      float4 scores[kStepTokens / 8];
-      multiply_keys<Layout>(scores, p.q.dtype, queries, keys, 0);
-      __syncwarp();
-      next <= last ? copier.copy_keys(rows, next, wanted, keys) : ptx::commit_copies();
 
-      const float2 peak = to_logits(scores, factors, seen, start, alike && wanted.covers(start, kStepTokens));
-      sums.add(scores, peak, values, 0, [] { ptx::wait_copies<1>(), __syncwarp(); });
+      // The softmax and the values, after which the next values may come.
+      const float2 step_max =
+          to_logits(logits, factors, seen, start, one_query && wanted.covers(start, kStepTokens));
+      sums.add(logits, step_max, values, 0, [] {
+        ptx::cp_async_wait<1>();
+        __syncwarp();
+      });
       __syncwarp();
       if (next <= last) copier.copy_values(rows, next, wanted, values);
     }
-    write_partials(rows, seen, span, sums.slices, 0, 1, sums.peak, sums.weight_sums);
+    write_partials(rows, seen, span, sums.slices, 0, 1, sums.row_max, sums.row_sums);
   }
 }
 
-// A CTA per query and head, and a thread per feature. The lanes work out the decays of `Batch` spans at once.
+// A CTA per query and head, and a thread per feature. It takes `Batch` spans at a time, and lane i works out
+// the factors of the batch's span i.
 template <int HeadDim, int Batch>
-__global__ void __launch_bounds__(HeadDim)
-    merge_kernel(bool followed, const __grid_constant__ AttentionParams p) {
-  ptx::let_next_kernel_start(followed);
+__global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+  trigger_next_kernel(pdl);
   constexpr int kPitch = partial_floats(HeadDim);
   const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
   const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
   const float v_scale = *p.v_scale;
   const Range seen = visible(p, position);
   const int end = seen.last < 0 ? 0 : seen.last / span + 1;
-  ptx::wait_for_previous_kernel();
+  wait_for_previous_kernel();
 
-  float2 next_own;
-  float next_values[Batch];
+  // One batch is in flight while the one before is merged. Spans past the end are empty.
+  float2 next_max_and_sum;
+  float next_partials[Batch];
   const auto fetch = [&](int first) {
     const float* from = p.partials + (int64_t{blockIdx.x} * p.spans + first) * kPitch;
     const int count = min(end - first, Batch);
-    next_own =
-        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoPeak, 0};
+    next_max_and_sum =
+        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoMax, 0};
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) next_values[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
+    for (int i = 0; i < Batch; ++i) next_partials[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
   };
   fetch(seen.first / span);
 
-  float total = 0, sum = 0, peak = kNoPeak;
+  float total = 0, row_sum = 0, row_max = kNoMax;
 #pragma unroll 1
   for (int first = seen.first / span; first < end; first += Batch) {
-    const float2 own = next_own;
-    float values[Batch];
+    const float span_max = next_max_and_sum.x, span_sum = next_max_and_sum.y;
+    float partials[Batch];
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) values[i] = next_values[i];
+    for (int i = 0; i < Batch; ++i) partials[i] = next_partials[i];
     if (first + Batch < end) fetch(first + Batch);
 
-    float after = fmaxf(peak, own.x);
+    // A scan over the lanes gives the running maximum before and after each span.
+    float max_after = fmaxf(row_max, span_max);
 #pragma unroll
-    for (int distance = 1; distance < Batch; distance *= 2)
-      after = fmaxf(after, __shfl_up_sync(0xFFFFFFFF, after, distance));
-    const float below = __shfl_up_sync(0xFFFFFFFF, after, 1);
-    const float total_decay = decay(lane ? below : peak, after), span_decay = decay(own.x, after);
-    peak = __shfl_sync(0xFFFFFFFF, after, Batch - 1);
+    for (int distance = 1; distance < Batch; distance *= 2) {
+      max_after = fmaxf(max_after, __shfl_up_sync(ptx::kAllLanes, max_after, distance));
+    }
+    const float max_before = __shfl_up_sync(ptx::kAllLanes, max_after, 1);
+    const float total_factor = rescaling(lane ? max_before : row_max, max_after);
+    const float span_factor = rescaling(span_max, max_after);
+    row_max = __shfl_sync(ptx::kAllLanes, max_after, Batch - 1);
+
+    // Every thread merges the spans in order.
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      const float a = __shfl_sync(0xFFFFFFFF, total_decay, i), b = __shfl_sync(0xFFFFFFFF, span_decay, i);
-      total = merge(total, a, values[i], b), sum = merge(sum, a, __shfl_sync(0xFFFFFFFF, own.y, i), b);
+      const auto of_span = [&](float value) { return __shfl_sync(ptx::kAllLanes, value, i); };
+      const float for_total = of_span(total_factor), for_span = of_span(span_factor);
+      total = merge(total, for_total, partials[i], for_span);
+      row_sum = merge(row_sum, for_total, of_span(span_sum), for_span);
     }
   }
+
+  const bool spoiled = __syncthreads_or(!isfinite(total));
   store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
-            to_output(total, output_factor(p, v_scale, position, sum)));
+            to_output(total, output_factor(p, v_scale, position, row_sum, spoiled)));
+  flush_writes(pdl);
 }
 
 }  // namespace jax_nvfp4

@@ -2,16 +2,19 @@
 // so it needs no scratch. The CTA's warps share the copies of keys and values.
 #pragma once
 
+#include "attention/queries.cuh"
 #include "attention/softmax.cuh"
+#include "device/pdl.cuh"
 
 namespace jax_nvfp4 {
 
 constexpr int kLeastSharedBytes = 96 * 1024;  // every GPU gives a CTA a little more
-constexpr int kWalkSlices = 8;  // whose sums and totals fit in registers; a longer head takes two CTAs
+constexpr int kPrefillSlices =
+    8;  // whose span sums and totals fit in registers; a longer head takes two CTAs
 
 template <class Layout>
-struct WalkMemory {
-  static constexpr int kStepBytes = kStepTokens * Layout::kTokenBytes;
+struct PrefillMemory {
+  static constexpr int kStepBytes = kStepTokens * Layout::kTokenBytes;  // of the keys, or of the values
   static constexpr int kWarps = 2 * kStepBytes + 4 * Layout::kQueryBytes <= kLeastSharedBytes ? 4 : 2;
   static constexpr int kRows = kWarps * kWarpRows, kQueryBytes = kWarps * Layout::kQueryBytes;
   static constexpr int kStages = 4 * kStepBytes + kQueryBytes <= kLeastSharedBytes ? 2 : 1;
@@ -22,86 +25,108 @@ struct WalkMemory {
   float factors[kRows];
 };
 
+// Whether any total of the lane's first or second row, over the lane's quad, is not finite.
+template <class Layout, int Slices>
+__device__ __forceinline__ bool is_spoiled(const OutputSlice<Layout> (&totals)[Slices], int row) {
+  float probe = 0;  // zero times a number is NaN only if that is not finite
+#pragma unroll
+  for (int i = 0; i < 2 * Slices; ++i) {
+    const float2 pair = totals[i / 2].pair(row, i % 2);
+    probe = fmaf(0, pair.x, fmaf(0, pair.y, probe));
+  }
+  return isnan(sum_over_lanes(probe, 4));
+}
+
 // Launched with a grid of (sequences * kv_heads * tiles of rows, shares of the features). Late queries have
 // the most to do, and go first.
 template <class Layout>
-__global__ void __launch_bounds__(32 * WalkMemory<Layout>::kWarps, 2)
-    walk_kernel(bool followed, const __grid_constant__ AttentionParams p) {
-  using Memory = WalkMemory<Layout>;
-  constexpr int kSlices = std::min(Layout::kSlices, kWalkSlices), kTiles = kStepTokens / 8;
-  extern __shared__ __align__(128) uint8_t walk_memory[];
-  Memory& memory = *reinterpret_cast<Memory*>(walk_memory);
+__global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
+    prefill_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+  using Memory = PrefillMemory<Layout>;
+  constexpr int kSlices = std::min(Layout::kSlices, kPrefillSlices);
+  extern __shared__ __align__(128) uint8_t prefill_memory[];
+  Memory& memory = *reinterpret_cast<Memory*>(prefill_memory);
   const int lane = threadIdx.x % 32, warp = ptx::uniform(threadIdx.x / 32);
   const uint32_t queries = ptx::shared_address(memory.queries[warp]);
   const int first_slice = Layout::kSlices > kSlices ? blockIdx.y * kSlices : 0;
 
-  ptx::let_next_kernel_start(followed);
-  const int units = p.sequences * p.kv_heads.value, own_row = kWarpRows * warp + lane / 4;
-  const Rows rows(p, blockIdx.x % units, (gridDim.x - 1 - blockIdx.x) / units * Memory::kRows, Memory::kRows);
-  const Range all[] = {visible(p, rows.position(lane)), visible(p, rows.position(lane + Memory::kRows - 32))};
-  const Range wanted = hull(all[0], all[1]), common = overlap(all[0], all[1]);
+  // While the kernel before still runs: what the CTA's rows see, and what the lane's own two do.
+  trigger_next_kernel(pdl);
+  const int sequence_heads = p.sequences * p.kv_heads.value, own_row = kWarpRows * warp + lane / 4;
+  const int row_tile = (gridDim.x - 1 - blockIdx.x) / sequence_heads;
+  const Rows rows(p, blockIdx.x % sequence_heads, row_tile * Memory::kRows, Memory::kRows);
+  const Range of_cta[] = {visible(p, rows.position(lane)),
+                          visible(p, rows.position(lane + Memory::kRows - 32))};
+  const Range wanted = seen_by_any(of_cta), unmasked = seen_by_all(of_cta);
   const Range seen[] = {visible(p, rows.position(own_row)), visible(p, rows.position(own_row + 8))};
   const float scale = logit_scale(p);
-  ptx::wait_for_previous_kernel();
+  wait_for_previous_kernel();
 
+  // Start the first step's copies, and convert the queries meanwhile.
   TokenCopier<Layout, kStepTokens, 32 * Memory::kWarps> copier;
-  const auto copy = [&](int start) {
+  const auto stage_of = [](int start) { return uint32_t(start) / kStepTokens % Memory::kStages; };
+  const auto copy_step = [&](int start) {
     if (start > wanted.last) return;
-    const int stage = uint32_t(start) / kStepTokens % Memory::kStages;
-    copier.copy_keys(rows, start, wanted, ptx::shared_address(memory.keys[stage]));
-    copier.copy_values(rows, start, wanted, ptx::shared_address(memory.values[stage]));
+    copier.copy_keys(rows, start, wanted, ptx::shared_address(memory.keys[stage_of(start)]));
+    copier.copy_values(rows, start, wanted, ptx::shared_address(memory.values[stage_of(start)]));
     copier.look_up(rows, start + kStepTokens);
   };
   const int begin = wanted.last < 0 ? 0 : wanted.first / kStepTokens * kStepTokens;
   copier.look_up(rows, begin);
-  copy(begin);
-
+  copy_step(begin);
   const float2 factors =
       write_queries<Layout>(rows, kWarpRows * warp, scale, queries, memory.factors + kWarpRows * warp);
 
-  SliceSums<Layout> totals[kSlices];
-  float4 weight_totals = {};
-  float2 total_peak = {kNoPeak, kNoPeak};
+  OutputSlice<Layout> totals[kSlices];
+  FragC row_sums = {};
+  float2 row_max = {kNoMax, kNoMax};
 #pragma unroll 1
   for (int start = begin; start <= wanted.last;) {
+    // One span's steps. With two stages the next step is copied during this one, and otherwise after it.
     SpanSums<Layout, kSlices> span;
 #pragma unroll 1
     do {
-      const int stage = uint32_t(start) / kStepTokens % Memory::kStages;
-      const uint32_t keys = ptx::shared_address(memory.keys[stage]),
-                     values = ptx::shared_address(memory.values[stage]);
-      const bool all_seen = common.covers(start, kStepTokens);
-      ptx::wait_copies<0>();
-      if (!all_seen) copier.quarantine(keys, values);
+      const uint32_t keys = ptx::shared_address(memory.keys[stage_of(start)]);
+      const uint32_t values = ptx::shared_address(memory.values[stage_of(start)]);
+      const bool all_seen = unmasked.covers(start, kStepTokens);
+      ptx::cp_async_wait<0>();
+      if (!all_seen) copier.move_nans_to_keys(keys, values);
       __syncthreads();
-      if constexpr (Memory::kStages == 2) copy(start + kStepTokens);
+      if constexpr (Memory::kStages == 2) copy_step(start + kStepTokens);
 
-      float4 scores[kTiles];
-      multiply_keys<Layout>(scores, p.q.dtype, queries, keys, 0);
-      span.add(scores, to_logits(scores, factors, seen, start, all_seen), values, first_slice, [] {});
+      FragC logits[kStepTokens / 8];
+      multiply_keys<Layout>(logits, p.q.dtype, queries, keys, 0);
+      const float2 step_max = to_logits(logits, factors, seen, start, all_seen);
+      span.add(logits, step_max, values, first_slice, [] {});
 
-      if constexpr (Memory::kStages == 1) __syncthreads(), copy(start + kStepTokens);
+      if constexpr (Memory::kStages == 1) {
+        __syncthreads();
+        copy_step(start + kStepTokens);
+      }
       start += kStepTokens;
     } while (start % Layout::kSpan && start <= wanted.last);
 
-    const float2 raised = larger(total_peak, span.peak);
-    const float4 total_decay = decay(total_peak, raised), span_decay = decay(span.peak, raised);
-    total_peak = raised;
-    weight_totals = merge(weight_totals, total_decay, span.weight_sums, span_decay);
+    // Merge it into the totals, as `merge_kernel` would.
+    const float2 new_max = larger(row_max, span.row_max);
+    const float4 total_factors = rescaling(row_max, new_max), span_factors = rescaling(span.row_max, new_max);
+    row_max = new_max;
+    row_sums = merge(row_sums, total_factors, span.row_sums, span_factors);
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
-      float4& total = totals[i / 2].tiles[i % 2];
-      total = merge(total, total_decay, span.slices[i / 2].tiles[i % 2], span_decay);
+      FragC& total = totals[i / 2].tiles[i % 2];
+      total = merge(total, total_factors, span.slices[i / 2].tiles[i % 2], span_factors);
     }
   }
 
+  // Normalize and store.
+  const bool spoiled[] = {is_spoiled(totals, 0), is_spoiled(totals, 1)};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = own_row + 8 * r;
     if (row >= rows.count) continue;
     const float factor =
-        output_factor(p, *p.v_scale, rows.position(row), r ? weight_totals.z : weight_totals.x);
-    const Floats to = p.out.from(rows.index(row) * Layout::kHeadDim + 16 * first_slice);
+        output_factor(p, *p.v_scale, rows.position(row), r ? row_sums.z : row_sums.x, spoiled[r]);
+    const Floats to = p.out.from(rows.head(row) * Layout::kHeadDim + 16 * first_slice);
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {
       const float2 total = totals[i / 2].pair(r, i % 2);
@@ -109,6 +134,24 @@ __global__ void __launch_bounds__(32 * WalkMemory<Layout>::kWarps, 2)
                 {to_output(total.x, factor), to_output(total.y, factor)});
     }
   }
+  flush_writes(pdl);
+}
+
+// Where two CTAs share a head's features, each can make NaN only of its own half. This gives the other half
+// the same NaN. A thread per query and head.
+template <int HeadDim>
+__global__ void spread_nan_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+  static_assert(HeadDim == 2 * 16 * kPrefillSlices);
+  trigger_next_kernel(pdl);
+  wait_for_previous_kernel();
+  const int64_t head = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (head >= p.sequences * p.queries * p.kv_heads.value * p.group.value) return;
+  const Floats out = p.out.from(head * HeadDim);
+  const float first = load_one(out, 0), second = load_one(out, HeadDim / 2);
+  if (isnan(first) == isnan(second)) return;
+#pragma unroll 1
+  for (int feature = 0; feature < HeadDim; ++feature) store_one(out, feature, isnan(first) ? first : second);
+  flush_writes(pdl);
 }
 
 }  // namespace jax_nvfp4

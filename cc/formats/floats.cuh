@@ -36,7 +36,7 @@ struct Fp8 : Policy {
 // multiplies the sums. The first side word holds the scales' low halves, and the second their high halves.
 struct Fp8Block : Policy {
   using Tile = jax_nvfp4::Tile<8, 2>;
-  static constexpr int kScaleSteps = 2;
+  static constexpr int kScaleSteps = kSteps;
 
   static JAX_NVFP4_INLINE void decode(const Tile& tile, int step, uint32_t (&a)[kWeightTerms][4]) {
     decode_e4m3(tile.codes, step, a[0]);

@@ -1,8 +1,8 @@
 // NVFP4 matrices times NVFP4 vectors, read where they lie.
 #pragma once
 
-#include "arrays.h"
-#include "queue.h"
+#include "device/arrays.h"
+#include "device/queue.h"
 
 namespace jax_nvfp4 {
 

@@ -2,61 +2,75 @@
 #pragma once
 
 #include "formats/integers.cuh"
+#include "matmul/hopper/warpgroup_kernel.cuh"
+#include "matmul/hopper/wide_kernel.cuh"
 #include "matmul/matmul.h"
-#include "matmul/warp_kernel.cuh"
-#include "matmul/warpgroup_kernel.cuh"
-#include "matmul/wide_kernel.cuh"
+#include "matmul/portable/warp_kernel.cuh"
 
 namespace jax_nvfp4 {
 
-template <class Policy, bool Fused, size_t Index = 0>
-const void* find_tiling(const Plan& plan) {
-  if constexpr (Index < std::size(kWidths)) {
-    constexpr int kWidth = kWidths[Index];
-    constexpr bool kGrouped = Policy::kScaleSteps > 0, kHeavy = Policy::kWeightTerms > 1;
-    if (plan.width != kWidth) return find_tiling<Policy, Fused, Index + 1>(plan);
-    if constexpr (!Fused && is_built(Kernel::kWarp, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
-      if (plan.kernel == Kernel::kWarp) return reinterpret_cast<const void*>(warp_kernel<Policy, kWidth>);
+template <class Policy, int TileM, class MaybeHeads>
+const void* kernel_with_tile(Kernel kernel) {
+  constexpr FormatTraits kTraits = kTraitsOf<Policy>;
+  if constexpr (is_built(Kernel::kWarp, TileM, kTraits) && !kHasHeads<MaybeHeads>) {
+    if (kernel == Kernel::kWarp) return reinterpret_cast<const void*>(warp::kernel<Policy, TileM>);
+  }
+  if constexpr (is_built(Kernel::kWarpgroup, TileM, kTraits)) {
+    if (kernel == Kernel::kWarpgroup) {
+      return reinterpret_cast<const void*>(warpgroup::kernel<Policy, TileM, MaybeHeads>);
     }
-    if constexpr (is_built(Kernel::kWarpgroup, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
-      if (plan.kernel == Kernel::kWarpgroup)
-        return reinterpret_cast<const void*>(warpgroup_kernel<Policy, kWidth, Fused>);
-    }
-    if constexpr (is_built(Kernel::kWide, kWidth, Policy::Tile::kBytes, kGrouped, kHeavy)) {
-      if (plan.kernel == Kernel::kWide)
-        return reinterpret_cast<const void*>(wide_kernel<Policy, kWidth, Fused>);
-    }
+  }
+  if constexpr (is_built(Kernel::kWide, TileM, kTraits)) {
+    if (kernel == Kernel::kWide)
+      return reinterpret_cast<const void*>(wide::kernel<Policy, TileM, MaybeHeads>);
   }
   return nullptr;
 }
 
+// Walks `kTileMs` at compile time.
+template <class Policy, class MaybeHeads, size_t Index = 0>
+const void* find_tiling(const Plan& plan) {
+  if constexpr (Index == std::size(kTileMs)) {
+    return nullptr;
+  } else {
+    if (plan.tile_m == kTileMs[Index])
+      return kernel_with_tile<Policy, kTileMs[Index], MaybeHeads>(plan.kernel);
+    return find_tiling<Policy, MaybeHeads, Index + 1>(plan);
+  }
+}
+
 template <class Policy>
 const void* find_kernel(const Plan& plan, bool heads) {
-  if (!heads) return find_tiling<Policy, false>(plan);
-  return Policy::kFusesHeads ? find_tiling<Policy, Policy::kFusesHeads>(plan) : nullptr;
+  if constexpr (Policy::kFusesHeads) {
+    if (heads) return find_tiling<Policy, Heads>(plan);
+  }
+  return heads ? nullptr : find_tiling<Policy, NoHeads>(plan);
 }
 
 // Runs every lane's decoder, and puts each value where the MMA would take it to be.
 template <class Policy>
 void decode_on_host(const void* tile, float* values) {
+  constexpr int kTerms = Policy::kWeightTerms;
   for (int lane = 0; lane < 32; ++lane) {
     typename Policy::Tile packed;
     packed.load(tile, lane);
     for (int step = 0; step < kSteps; ++step) {
-      uint32_t a[Policy::kWeightTerms][4];
+      FragA a[kTerms];
       Policy::decode(packed, step, a);
-      float2 factors[Policy::kWeightTerms];
-      std::fill_n(factors, Policy::kWeightTerms, float2{1, 1});
+      float2 factors[kTerms];
+      std::fill_n(factors, kTerms, float2{1, 1});
       if constexpr (Policy::kScaleSteps > 0) Policy::factors(packed, step, factors);
+
       for (int i = 0; i < 8; ++i) {
-        const int reg = i / 2, half = i % 2;
+        const int word = i / 2, half = i % 2, second_output = word % 2;
         double sum = 0;
-        for (int term = 0; term < Policy::kWeightTerms; ++term) {
-          sum += double{to_float<typename Policy::Type>(a[term][reg], half)} *
-                 (reg % 2 ? factors[term].y : factors[term].x);
+        for (int term = 0; term < kTerms; ++term) {
+          const float factor = second_output ? factors[term].y : factors[term].x;
+          sum += double{to_float<typename Policy::Type>(a[term][word], half)} * factor;
         }
-        values[(lane / 4 * 2 + reg % 2) * kChunkK + 16 * step + reg / 2 * 8 + lane % 4 * 2 + half] =
-            sum * Policy::kRescale;
+        const int output = lane / 4 * 2 + second_output;
+        const int input = 16 * step + word / 2 * 8 + lane % 4 * 2 + half;
+        values[output * kChunkK + input] = sum * Policy::kRescale;
       }
     }
   }
@@ -64,8 +78,11 @@ void decode_on_host(const void* tile, float* values) {
 
 template <class Policy>
 Variant variant_of(int activation_terms) {
-  return {Policy::Tile::kBytes, Policy::kScaleSteps > 0, Policy::kWeightTerms > 1, activation_terms,
-          Policy::kFusesHeads,  find_kernel<Policy>,     decode_on_host<Policy>};
+  return {.traits = kTraitsOf<Policy>,
+          .activation_terms = activation_terms,
+          .fuses_heads = Policy::kFusesHeads,
+          .kernel = find_kernel<Policy>,
+          .decode = decode_on_host<Policy>};
 }
 
 // The policies for each type of activations. Float32 ones become two bfloat16 terms, and so do float16 ones
@@ -73,7 +90,8 @@ Variant variant_of(int activation_terms) {
 template <class ForBf16, class ForF16 = ForBf16, class ForF32 = ForBf16>
 Format format_of(std::string_view name) {
   const int f16_terms = std::is_same_v<typename ForF16::Type, f16> ? 1 : 2;
-  return {name, {variant_of<ForBf16>(1), variant_of<ForF16>(f16_terms), variant_of<ForF32>(2)}};
+  return {.name = name,
+          .variants = {variant_of<ForBf16>(1), variant_of<ForF16>(f16_terms), variant_of<ForF32>(2)}};
 }
 
 template <class Codes, class Side>

@@ -1,4 +1,4 @@
-// From a call of any size to plans.
+// From a call of any size to products that fit a grid, and their plans.
 #include "matmul/matmul.h"
 
 #include <string>
@@ -6,47 +6,51 @@
 namespace jax_nvfp4 {
 namespace {
 
-constexpr int64_t kSlab = 32768;  // rows per launch: a grid's y stops at 65,535
+constexpr int64_t kSlabRows = 32768;  // per launch: a grid's y stops at 65,535
 
-Params from_row(Params p, int64_t row) {
-  const int64_t first = row * (p.n >> p.swiglu);
+MatmulParams from_row(MatmulParams p, int64_t row) {
+  const int64_t first_result = row * results_of(p.n, p.glu);
   p.x = p.x.from(row * p.k);
-  p.residual = Floats{const_cast<void*>(p.residual), p.out.dtype}.from(first).data;
-  p.out = p.out.from(first);
+  p.residual = Floats{const_cast<void*>(p.residual), p.out.dtype}.from(first_result).data;
+  p.out = p.out.from(first_result);
   return p;
 }
 
 Heads from_row(Heads heads, int64_t row) {
-  heads.out[0] = heads.out[0].from(row * heads.first[1]);
-  if (heads.cos) heads.cos += row * heads.head_dim / 2, heads.sin += row * heads.head_dim / 2;
+  heads.out[kQuery] = heads.out[kQuery].from(row * heads.outputs_of(kQuery));
+  if (heads.cos) {
+    heads.cos += row * heads.head_dim / 2;
+    heads.sin += row * heads.head_dim / 2;
+  }
   heads.slots += row * heads.slot_words;
   return heads;
 }
 
-void multiply(Queue& queue, const Variant& variant, int segments, int rows, const Params& p,
-              const Scratch& scratch) {
-  const Problem problem = problem_of(queue, variant, rows, p, nullptr);
-  launch_plan(queue, variant, choose_plan(problem, queue.gpu, segments).value(), rows, p, nullptr, scratch);
+void multiply(Queue& queue, const Product& product, int segments) {
+  launch_plan(queue, product, choose_plan(problem_of(queue, product), queue.gpu, segments).value());
 }
 
-// The projection, and then the epilogue. The bits are those of the fused kernels.
-void project_and_finish(Queue& queue, const Variant& variant, int segments, int rows, const Params& p,
-                        const Heads& heads, const Scratch& scratch) {
-  Projections projections;
-  for (int kind = 0, count; kind < 3; kind += count) {
-    count = heads.joined ? 3 : 1;
-    Params one = p;
-    one.w = heads.w[kind];
-    one.n = heads.first[kind + count] - heads.first[kind];
-    one.bias = p.bias.from(heads.first[kind]);
-    float* const out = scratch.projected + int64_t{rows} * heads.first[kind];
-    one.out = {out, Dtype::kF32};
-    multiply(queue, variant, segments, rows, one, scratch);
-    for (int i = kind; i < kind + count; ++i) {
-      projections.values[i] = out + heads.first[i] - heads.first[kind], projections.pitch[i] = one.n;
+// Plain products into scratch, and then the heads' epilogue. The bits are those of the fused kernels.
+void project_then_finish(Queue& queue, const Product& whole, int segments) {
+  const Heads& heads = *whole.heads;
+  const int at_once = heads.joined ? 3 : 1;  // projections
+  Projected projected;
+  for (int first = kQuery; first <= kValue; first += at_once) {
+    const int first_output = heads.first_output[first];
+    float* const out = whole.scratch.projected + int64_t{whole.rows} * first_output;
+    Product part = whole;
+    part.heads = nullptr;
+    part.params.w = heads.w[first];
+    part.params.n = heads.first_output[first + at_once] - first_output;
+    part.params.bias = whole.params.bias.from(first_output);
+    part.params.out = {out, Dtype::kF32};
+    multiply(queue, part, segments);
+    for (int projection = first; projection < first + at_once; ++projection) {
+      projected.values[projection] = out + heads.first_output[projection] - first_output;
+      projected.pitch[projection] = part.params.n;
     }
   }
-  launch_heads(queue, rows, projections, heads);
+  launch_heads(queue, whole.rows, projected, heads);
 }
 
 }  // namespace
@@ -62,34 +66,45 @@ const Format& find_format(std::string_view name) {
   throw std::invalid_argument("this build has no format '" + std::string(name) + "'");
 }
 
-void matmul(Queue& queue, const Format& format, int64_t rows, const Params& p, const Scratch& scratch) {
-  const int segments = choose_segments(p.n, p.k, format[p].tile_bytes);
-  for (int64_t row = 0; row < rows; row += kSlab) {
-    multiply(queue, format[p], segments, std::min(rows - row, kSlab), from_row(p, row), scratch);
+void matmul(Queue& queue, const Format& format, int64_t rows, const MatmulParams& p, const Scratch& scratch) {
+  const Variant& variant = format.variant_for(p);
+  const int segments = count_segments(p.n, p.k, variant.traits.tile_bytes);
+  for (int64_t row = 0; row < rows; row += kSlabRows) {
+    const int count = std::min(rows - row, kSlabRows);
+    multiply(queue, {.variant = variant, .rows = count, .params = from_row(p, row), .scratch = scratch},
+             segments);
   }
 }
 
-void fused_qkv(Queue& queue, const Format& format, int64_t rows, const Params& p, const Heads& heads,
+void fused_qkv(Queue& queue, const Format& format, int64_t rows, const MatmulParams& p, const Heads& heads,
                const Scratch& scratch) {
-  const Variant& variant = format[p];
-  const int segments = choose_segments(p.n, p.k, variant.tile_bytes);
-  for (int64_t row = 0, count; row < rows; row += count) {
-    count = std::min(rows - row, kSlab);
-    const Heads own = from_row(heads, row);
-    const Problem problem = problem_of(queue, variant, count, p, &heads);
-    if (const auto plan = variant.finishes_heads ? choose_plan(problem, queue.gpu, segments) : std::nullopt) {
-      launch_plan(queue, variant, *plan, count, from_row(p, row), &own, scratch);
+  const Variant& variant = format.variant_for(p);
+  const int segments = count_segments(p.n, p.k, variant.traits.tile_bytes);
+  for (int64_t row = 0; row < rows;) {
+    const Heads own_heads = from_row(heads, row);
+    Product product = {.variant = variant,
+                       .rows = int(std::min(rows - row, kSlabRows)),
+                       .params = from_row(p, row),
+                       .scratch = scratch,
+                       .heads = &own_heads};
+    std::optional<Plan> fused;
+    if (variant.fuses_heads) fused = choose_plan(problem_of(queue, product), queue.gpu, segments);
+    if (fused) {
+      launch_plan(queue, product, *fused);
     } else {
-      count = std::min<int64_t>(count, kProjectedRows);
-      project_and_finish(queue, variant, segments, count, from_row(p, row), own, scratch);
+      product.rows = std::min(product.rows, kProjectedRows);
+      project_then_finish(queue, product, segments);
     }
+    row += product.rows;
   }
 }
 
-void finish_heads(Queue& queue, int64_t rows, Projections projections, const Heads& heads) {
-  for (int64_t row = 0; row < rows; row += kSlab) {
-    launch_heads(queue, std::min(rows - row, kSlab), projections, from_row(heads, row));
-    for (int kind = 0; kind < 3; ++kind) projections.values[kind] += kSlab * projections.pitch[kind];
+void finish_heads(Queue& queue, int64_t rows, Projected projected, const Heads& heads) {
+  for (int64_t row = 0; row < rows; row += kSlabRows) {
+    launch_heads(queue, std::min(rows - row, kSlabRows), projected, from_row(heads, row));
+    for (int projection : {kQuery, kKey, kValue}) {
+      projected.values[projection] += kSlabRows * projected.pitch[projection];
+    }
   }
 }
 

@@ -1,72 +1,82 @@
 // One matmul call, as the kernels see it.
+//
+// The weight is the MMA's A operand, so a kernel computes the transposed product: the MMA's rows are outputs,
+// and its columns are rows of activations. The code speaks of the product as users see it: *outputs* (N),
+// *inputs* (K) and *rows* (M). Where activations are split into two terms, M counts each term as a row.
 #pragma once
 
-#include "arrays.h"
+#include "device/arrays.h"
+#include "rowwise/norm.h"
 
 namespace jax_nvfp4 {
 
-// Splits a count into runs whose lengths differ by at most one, the longer ones first.
-struct Runs {
-  int length, longer;
-
-  static constexpr Runs of(int count, int runs) { return {count / runs, count % runs}; }
-  constexpr int first(int run) const { return run * length + (run < longer ? run : longer); }
-  constexpr int size(int run) const { return length + (run < longer); }
-};
-
 // The kernels count inputs, outputs and tiles in 32 bits, and bytes in 64.
-constexpr int64_t kLargestSide = int64_t{1} << 29, kLargestWeight = int64_t{1} << 38;
-constexpr int kLongestNorm = 1 << 22;  // shared memory holds a sum for every 256 features
+constexpr int64_t kLargestSide = int64_t{1} << 29;
+constexpr int64_t kLargestWeight = int64_t{1} << 38;
 
-struct Matrix {
-  const uint8_t* packed;  // [blocks, chunks, 4 tiles]
-  const float* scale;     // [1] or [n]
+// A packed weight. In a stack of weights, each array has a leading axis more, and so has the bias.
+struct Weight {
+  const uint8_t* packed;  // [N / 64, K / 128, 4 tiles]
+  const float* scale;     // the global scale: [1] or [n]
   bool scale_per_output;
 };
 
-// RMSNorm of the activations.
-struct Norm {
-  Floats gain;  // [k]
-  float eps;
-  float mean;  // one over the number of features, which k may have been padded beyond
-};
+// A gated linear unit makes one result of outputs 2i and 2i + 1: activation(first) * second.
+enum class Glu : uint8_t { kNone, kSilu };
 
-// Where the 16-bit columns of the MMA come from: `x` as it is, or made of `x` inside the kernel.
-enum class Source : int { kCopied, kSplit, kNormalized };
+// How many results a number of outputs makes; or the result in which an output ends.
+constexpr int results_of(int outputs, Glu glu) { return glu == Glu::kNone ? outputs : outputs >> 1; }
 
-struct Params {
-  Floats x;  // [rows, k], or [columns, k] once a kernel before has split it
-  Matrix w;
+// Where a kernel's 16-bit activations come from. Only the warpgroup kernel can make them itself.
+enum class ActivationSource : int { kCopied, kSplitIntoTerms, kNormalized };
+
+struct MatmulParams {
+  Floats x;  // [rows, k]; or its terms, [2 * rows, k], once a kernel before has split it
+  Weight w;
   Floats bias;           // [n]
-  Floats out;            // [rows, n], or [rows, n / 2] with `swiglu`
-  const void* residual;  // like `out`, or null
+  Floats out;            // [rows, results_of(n, glu)]
+  const void* residual;  // like `out`, or null. It excludes a GLU.
   int n, k;              // k is a multiple of 8
-  bool swiglu;           // outputs 2i and 2i + 1 become silu(first) * second
-  Norm norm;
+  Glu glu;
+  Norm norm;  // of `x`
 
-  // The launcher sets the rest.
-  int columns;  // of the MMA
-  int span;     // columns per CTA
-  bool singly;  // whether a lane's two outputs are not one aligned pair in `out`
-  bool paired;  // whether each row is two adjacent columns
-  bool early;   // whether the kernel may start before `x` is ready
-  Source source;
+  // `launch_plan` sets the rest.
+  bool two_terms;
+  bool stores_pairs;  // whether a lane's two outputs are one aligned pair in `out`
+  ActivationSource source;
 };
 
-// What `fused_qkv` does with the outputs in place of storing them. Arrays of three are for Q, K and V.
+// `fused_qkv`'s arrays of three are indexed by the *projection*.
+enum Projection : int { kQuery, kKey, kValue };
+
+// What `fused_qkv` does with the outputs in place of storing them.
 struct Heads {
-  Matrix w[3];
-  int first[4];             // output; the last is n
+  Weight w[3];
+  int first_output[4];      // of each projection; the last is n
   Floats out[3];            // [rows, q_heads * head_dim], and the caches as [capacity, kv_heads * head_dim]
   const float* divisor[3];  // a scalar, or null
-  Floats gain[3];           // [head_dim], for RMSNorm
+  Floats gain[3];           // [head_dim], for RMSNorm; or absent
   const float *cos, *sin;   // [rows, head_dim / 2], or null
-  const uint32_t* slots;    // [rows, slot_words]
+  const uint32_t* slots;    // [rows, slot_words]: int32, or the halves of int64
   int capacity, slot_words, head_dim;
-  float eps, mean;  // as in `Norm`
-  bool joined;      // whether the three are parts of one weight
+  float eps, inverse_head_dim;
+  bool joined;  // whether the three weights are parts of one
 
-  constexpr int kind_of(int output) const { return (output >= first[1]) + (output >= first[2]); }
+  constexpr int projection_of(int output) const {
+    return (output >= first_output[kKey]) + (output >= first_output[kValue]);
+  }
+  constexpr int outputs_of(int projection) const {
+    return first_output[projection + 1] - first_output[projection];
+  }
+};
+
+// Takes the place of `Heads` in the kernels of a plain matmul.
+struct NoHeads {};
+
+// Q, K and V that are already projected: float32 rows, `pitch` elements apart.
+struct Projected {
+  const float* values[3];
+  int pitch[3];
 };
 
 }  // namespace jax_nvfp4

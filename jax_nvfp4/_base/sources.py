@@ -1,9 +1,11 @@
 """A digest of the C++ sources, by which an extension is matched with the Python that calls it.
 
-CMake runs this file as a script, and builds what it prints into the extension. So it imports only the standard library.
+CMake runs this file as a script, to write the C++ file that puts the digest into the extension. So it imports only the
+standard library.
 """
 
 import hashlib
+import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / "cc"
@@ -26,4 +28,4 @@ def digest() -> str:
 
 
 if __name__ == "__main__":
-    print(digest())
+    Path(sys.argv[1]).write_text(f'namespace jax_nvfp4 {{ extern const char kSourceDigest[] = "{digest()}"; }}\n')

@@ -1,0 +1,132 @@
+// Keys and values, from the paged cache to shared memory. They stay in the cache's type there.
+#pragma once
+
+#include "attention/rows.cuh"
+#include "device/arrays.cuh"
+#include "geometry.h"
+
+namespace jax_nvfp4 {
+
+template <int HeadDim, Dtype Cache>
+struct CacheLayout {
+  using Type = std::conditional_t<Cache == Dtype::kBf16, bf16, f16>;  // what the tensor cores multiply
+  static constexpr bool kFp8 = Cache == Dtype::kE4M3;
+  static constexpr int kHeadDim = HeadDim;
+  static constexpr int kSlices = HeadDim / 16;  // a *slice* is 16 features: one MMA step of Q K^T
+  static constexpr int kTokenBytes = HeadDim * bytes_of(Cache);
+  static constexpr int kPieces = kTokenBytes / 16;  // a *piece* is 16 bytes: one `cp.async`
+  static constexpr int kSpan = span_tokens(HeadDim, bytes_of(Cache));
+
+  // A warp's queries, as fragments. A query keeps 11 bits in float16, but needs two terms of bfloat16 for
+  // that.
+  static constexpr int kQueryTerms = Cache == Dtype::kBf16 ? 2 : 1;
+  static constexpr int kQueryTermBytes = kSlices * kFragmentBytes;
+  static constexpr int kQueryBytes = kQueryTerms * kQueryTermBytes;
+
+  // Where a token's piece lies in shared memory, swizzled so that `ldmatrix` finds eight tokens in all banks.
+  static __device__ uint32_t offset(uint32_t token, uint32_t piece) {
+    return token * kTokenBytes + 16 * (piece ^ (kPieces >= 8 ? token % 8 : token / 2 % 4));
+  }
+
+  // Which of a slice's features are the lane's first and second pair. `ldmatrix` hands out four bytes each,
+  // so in E4M3 a lane's pairs are adjacent. The queries are permuted to match.
+  static __device__ int feature(int pair) {
+    return kFp8 ? threadIdx.x % 4 * 4 + 2 * pair : threadIdx.x % 4 * 2 + 8 * pair;
+  }
+
+  // Sets the sign bit of each element that is not finite. Such an element has all the bits of `kMarks` set,
+  // and only then does the addition carry into the sign.
+  static __device__ uint32_t not_finite(uint32_t word) {
+    constexpr uint32_t kExponents = both(Cache == Dtype::kBf16 ? 0x7F80 : 0x7C00);
+    constexpr uint32_t kMarks = kFp8 ? 0x7F7F7F7F : kExponents;
+    constexpr uint32_t kSigns = kFp8 ? 0x80808080 : both(0x8000);
+    return ((word & kMarks) + (kSigns - kMarks)) & kSigns;
+  }
+};
+
+// `Threads` threads copy `Tokens` tokens' keys and values. Each takes one piece of some adjacent tokens.
+template <class Layout, int Tokens, int Threads>
+class TokenCopier {
+ public:
+  // Reads the page table for the tokens from `start`. It is apart from the copies so that it can run ahead.
+  __device__ __forceinline__ void look_up(const Rows& rows, int start) {
+    const AttentionParams& p = rows.p;
+    const int32_t* table = p.table + int64_t{rows.sequence} * p.table_width;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      pages_[run] = table[min(int(start + token_ + run * kRun) >> p.page_shift, p.table_width - 1)];
+    }
+  }
+
+  // Each commits a group of copies. Tokens outside `wanted` become zeros, and the keys of a page that does
+  // not exist become NaN.
+  __device__ __forceinline__ void copy_keys(const Rows& rows, int start, Range wanted, uint32_t to) const {
+    copy(rows, rows.p.k, start, wanted, to, kNan);
+  }
+  __device__ __forceinline__ void copy_values(const Rows& rows, int start, Range wanted, uint32_t to) const {
+    copy(rows, rows.p.v, start, wanted, to, 0);
+  }
+
+  // For tokens that only some rows see, once the thread's copies have arrived. A probability of zero does not
+  // hide a NaN among the values, but the mask does hide a NaN score. So the fault moves to the key.
+  __device__ __forceinline__ void move_nans_to_keys(uint32_t keys, uint32_t values) const {
+#pragma unroll 2
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const uint32_t offset = place(i);
+      const uint4 v = ptx::shared_as<uint4>(values + offset);
+      if (Layout::not_finite(v.x) | Layout::not_finite(v.y) | Layout::not_finite(v.z) |
+          Layout::not_finite(v.w)) {
+        ptx::shared_as<uint4>(values + offset) = {};
+        ptx::shared_as<uint4>(keys + offset) = {kNan, kNan, kNan, kNan};
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t kNan = 0xFFFFFFFF;  // in every type
+  static constexpr int kOwnTokens = Tokens * Layout::kPieces / Threads;
+  static constexpr int kRun = std::min(kOwnTokens, 16);  // tokens that lie in one page, however small it is
+  static constexpr int kRuns = kOwnTokens / kRun;
+
+  __device__ __forceinline__ void copy(const Rows& rows, Floats cache, int start, Range wanted, uint32_t to,
+                                       uint32_t if_missing) const {
+    const AttentionParams& p = rows.p;
+    const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
+    const uint64_t policy = ptx::cache_policy(/*once=*/p.queries * p.group.value <= kWarpRows);
+    // ptxas 13.0 makes an illegal instruction of a copy that has a policy, if it can keep a part of the
+    // shared address in a uniform register. It cannot see through a shuffle.
+    const uint32_t own_tokens =
+        __shfl_sync(ptx::kAllLanes, to + token_ * Layout::kTokenBytes, threadIdx.x % 32);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const bool exists = uint32_t(pages_[run]) < uint32_t(p.pages);
+      const int first = start + token_ + run * kRun;
+      const uint32_t slot = exists ? pages_[run] << p.page_shift | (first & ((1 << p.page_shift) - 1)) : 0;
+      const uint8_t* from = static_cast<const uint8_t*>(cache.data) + uint64_t{slot} * pitch +
+                            (rows.kv_head * Layout::kTokenBytes + 16 * piece_);
+      if (exists && wanted.covers(first, kRun)) {  // the usual case
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          const uint32_t among_own = place(run * kRun + i) - token_ * Layout::kTokenBytes;
+          ptx::cp_async(own_tokens + among_own, from + uint64_t{pitch} * i, policy);
+        }
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kRun; ++i, from += pitch) {
+        const uint32_t address = to + place(run * kRun + i);
+        ptx::cp_async(exists, address, from, wanted.has(first + i) ? 16 : 0);
+        if (!exists) ptx::shared_as<uint4>(address) = {if_missing, if_missing, if_missing, if_missing};
+      }
+    }
+    ptx::cp_async_commit();
+  }
+
+  __device__ uint32_t place(int i) const { return Layout::offset(token_ + i, piece_); }
+
+  const uint32_t token_ = threadIdx.x / Layout::kPieces * kOwnTokens;  // the thread's first
+  const uint32_t piece_ = threadIdx.x % Layout::kPieces;
+  int pages_[kRuns];
+};
+
+}  // namespace jax_nvfp4

@@ -1,0 +1,165 @@
+// One small wrapper per PTX instruction that sm_80 and later have, the tensor cores' aside. Shared memory
+// goes by 32-bit address.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_nvfp4::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint8_t* shared_pointer(uint32_t address) {
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(address));
+}
+
+template <class Type>
+__device__ __forceinline__ Type& shared_as(uint32_t address) {
+  return *reinterpret_cast<Type*>(shared_pointer(address));
+}
+
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// A value that is the same in every lane, in a form that lets the compiler know it.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Keeps a global address in registers, where the compiler would work it out again in every turn of a loop.
+template <class Pointer>
+__device__ __forceinline__ void pin_pointer(Pointer*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
+// Makes the compiler work a value out here, and not where it is used.
+template <class Word>
+__device__ __forceinline__ void pin(Word& word) {
+  asm volatile("" : "+r"(word));
+}
+
+// Loads and stores of global memory without a branch.
+
+__device__ __forceinline__ void load_if(bool wanted, uint32_t& value, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(value)
+               : "r"(int{wanted}), "l"(from));
+}
+
+__device__ __forceinline__ void load_if(bool wanted, float4& v, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "r"(int{wanted}), "l"(from));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, uint16_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}),
+               "l"(to), "h"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}),
+               "l"(to), "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* to, float2 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{wanted}),
+      "l"(to), "f"(value.x), "f"(value.y));
+}
+
+__device__ __forceinline__ void store_shared_if(bool wanted, uint32_t to, float4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                   int{wanted}),
+               "r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
+// `cp.async` of 16 bytes, if `wanted`: the first `bytes` are read, and the rest are zeros.
+__device__ __forceinline__ void cp_async(bool wanted, uint32_t to, const void* from, int bytes = 16) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }" ::"r"(
+          int{wanted}),
+      "r"(to), "l"(from), "r"(bytes)
+      : "memory");
+}
+
+// The L2 policy for data that is read `once`, or by several CTAs.
+__device__ __forceinline__ uint64_t cache_policy(bool once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+// `cp.async` of 16 bytes, out of 128 adjacent ones that are all read.
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+__device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void ldmatrix_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// 16 bytes that nothing on this SM will read again.
+__device__ __forceinline__ uint4 load_once(const void* from) {
+  uint4 words;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+// Brings a byte's sector into L1, without waiting for it. Give the result to `keep_alive` later, or the load
+// is dropped. The `prefetch` instruction does not merge its lanes' or its warps' requests, and so swamps one
+// slice of L2.
+__device__ __forceinline__ uint32_t prefetch_l1(const void* address) {
+  return *static_cast<const uint8_t*>(address);
+}
+
+__device__ __forceinline__ void keep_alive(uint32_t byte) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0xA5; @p pmevent 0; }" ::"r"(byte));
+}
+
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// `__syncthreads` for warps that come from different places in the code.
+__device__ __forceinline__ void sync_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// The same for only `count` of the CTA's threads, at one of its named barriers, 1 to 15.
+__device__ __forceinline__ void sync_named(int count, int barrier = 1) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
+}  // namespace jax_nvfp4::ptx

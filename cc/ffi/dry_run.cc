@@ -1,0 +1,202 @@
+#include "ffi/dry_run.h"
+
+#include <cstring>
+#include <mutex>
+
+#include "attention/attention.h"
+#include "ffi/call.h"
+#include "gemv/gemv.h"
+#include "matmul/hopper/wide_plan.h"
+#include "rowwise/logsumexp.h"
+#include "rowwise/terms.h"
+
+namespace jax_nvfp4::dry_run {
+namespace {
+
+namespace ffi = xla::ffi;
+
+constexpr size_t kHeadBytes = 64;
+
+struct State {
+  std::mutex mutex;
+  std::optional<Gpu> gpu;
+  std::vector<RecordedCall> calls;
+  int stamps = 0;
+} state;
+
+// Without a driver, a tensor map just holds its description.
+CUtensorMap keep_description(const BoxedMatrix& matrix) {
+  CUtensorMap map = {};
+  std::memcpy(&map, &matrix, sizeof matrix);
+  return map;
+}
+
+const void* mapped_data(const CUtensorMap& map) {
+  BoxedMatrix matrix;
+  std::memcpy(&matrix, &map, sizeof matrix);
+  return matrix.data;
+}
+
+// Names the pointers among a launch's arguments, by when its kernel uses them.
+class Wiring {
+ public:
+  Wiring(const std::vector<ffi::AnyBuffer>& buffers, RecordedLaunch& record)
+      : buffers_(buffers), record_(record) {}
+
+  void describe(const Launch& launch) {
+    if (const auto* p = launch.argument<MatmulParams>()) describe_matmul(*p, launch);
+    if (const auto* p = launch.argument<Heads>()) describe_heads(*p, launch.argument<Projected>());
+    if (const auto* p = launch.argument<AttentionParams>()) describe_attention(*p);
+    if (const auto* p = launch.argument<RmsNormParams>()) {
+      reads_early({{"gain", p->norm.gain.data}});
+      reads({{"x", p->x.data}});
+      writes({{"out", p->out}});
+    }
+    if (const auto* p = launch.argument<SplitTermsParams>()) {
+      reads({{"x", p->x.data}});
+      writes({{"out", p->out}});
+    }
+    if (const auto* p = launch.argument<LogSumExpParams>()) {
+      reads({{"x", p->x}});
+      writes({{"out", p->out}});
+    }
+    if (const auto* p = launch.argument<GemvParams>()) {
+      reads_early({{"scale", p->scale}});
+      reads({{"a", p->a}, {"a_scales", p->a_scales}, {"b", p->b}, {"b_scales", p->b_scales}});
+      writes({{"out", p->out.data}});
+    }
+  }
+
+ private:
+  using Named = std::initializer_list<std::pair<std::string, const void*>>;
+
+  void describe_matmul(const MatmulParams& p, const Launch& launch) {
+    const void* gain = p.source == ActivationSource::kNormalized ? p.norm.gain.data : nullptr;
+    reads_early({{"packed", p.w.packed}, {"scale", p.w.scale}, {"bias", p.bias.data}, {"norm", gain}});
+    reads({{"x", p.x.data}, {"residual", p.residual}});
+    writes({{"out", p.out.data}});
+
+    // What goes through TMA is found by its tensor map, which therefore has the last word.
+    if (const auto* x = launch.argument<CUtensorMap>()) reads({{"x", mapped_data(*x)}});
+    if (const auto* maps = launch.argument<wide::TensorMaps>()) {
+      reads({{"x", mapped_data(maps->x)}, {"residual", mapped_data(maps->residual)}});
+      writes({{"out", mapped_data(maps->out)}});
+    }
+  }
+
+  void describe_heads(const Heads& heads, const Projected* projected) {
+    reads_early({{"cos", heads.cos}, {"sin", heads.sin}, {"slots", heads.slots}});
+    for (int i : {kQuery, kKey, kValue}) {
+      const std::string name(1, "qkv"[i]);
+      reads_early({{name + "_norm", heads.gain[i].data}, {name + "_scale", heads.divisor[i]}});
+      writes({{name + "_out", heads.out[i].data}});
+      if (projected) {
+        reads({{name + "_projected", projected->values[i]}});
+      } else {
+        reads_early({{"w" + name + "_packed", heads.w[i].packed}, {"w" + name + "_scale", heads.w[i].scale}});
+      }
+    }
+  }
+
+  void describe_attention(const AttentionParams& p) {
+    if (record_.kernel == "attention_spread_nan") {
+      reads({{"out", p.out.data}});
+      writes({{"out", p.out.data}});
+      return;
+    }
+    const bool merges = record_.kernel == "attention_merge", finishes = merges || !p.partials;
+    reads_early({{"positions", p.positions}});
+    if (merges) {
+      reads({{"partials", p.partials}});
+    } else {
+      reads_early({{"page_table", p.table}, {"k_scale", p.k_scale}, {"q_scale", p.q_scale}});
+      reads({{"q", p.q.data}, {"k", p.k.data}, {"v", p.v.data}});
+    }
+    if (finishes) {
+      reads_early({{"v_scale", p.v_scale}});
+      writes({{"out", p.out.data}});
+    } else {
+      writes({{"partials", p.partials}});
+    }
+  }
+
+  void reads_early(Named pointers) { locate(pointers, record_.reads_early); }
+  void reads(Named pointers) { locate(pointers, record_.reads); }
+  void writes(Named pointers) { locate(pointers, record_.writes); }
+
+  // In the first buffer that has it, which for one that is updated in place is the operand.
+  void locate(Named pointers, Pointers& found) const {
+    for (const auto& [name, pointer] : pointers) {
+      if (!pointer) continue;
+      found[name] = {-1, 0};
+      for (int i = std::ssize(buffers_) - 1; i >= 0; --i) {
+        const uintptr_t offset = uintptr_t(pointer) - uintptr_t(buffers_[i].untyped_data());
+        if (offset < buffers_[i].size_bytes()) found[name] = {i, offset};
+      }
+    }
+  }
+
+  const std::vector<ffi::AnyBuffer>& buffers_;
+  RecordedLaunch& record_;
+};
+
+// It also stamps the results.
+std::vector<RecordedBuffer> record_buffers(const std::vector<ffi::AnyBuffer>& buffers, int operands) {
+  std::vector<RecordedBuffer> records;
+  for (const ffi::AnyBuffer& buffer : buffers) {
+    RecordedBuffer record = {.bytes = int64_t(buffer.size_bytes())};
+    char* const data = static_cast<char*>(buffer.untyped_data());
+    if (std::ssize(records) < operands) {
+      record.head = std::string(data, data + std::min(kHeadBytes, buffer.size_bytes()));
+    } else {
+      for (int i = 0; i < operands && record.bytes > 0 && !record.alias; ++i) {
+        if (buffers[i].untyped_data() == data && buffers[i].size_bytes() > 0) record.alias = i;
+      }
+      if (!record.alias) {
+        record.stamp = state.stamps++ % 255 + 1;
+        std::fill_n(data, record.bytes, char(record.stamp));
+      }
+    }
+    records.push_back(record);
+  }
+  return records;
+}
+
+ffi::Error handle(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return guarded([&] {
+    const std::lock_guard lock(state.mutex);
+    if (!state.gpu) throw std::logic_error("the dry run has not been started");
+    const std::vector<ffi::AnyBuffer> buffers = buffers_of(operands, results);
+    Queue queue(*state.gpu, keep_description);
+    run_steps(attributes, buffers, queue);
+
+    RecordedCall call = {.operands = int(operands.size()),
+                         .buffers = record_buffers(buffers, operands.size())};
+    for (const Launch& launch : queue.launches()) {
+      RecordedLaunch record = {
+          .kernel = launch.name, .shape = launch.shape, .pdl = queue.pdl(call.launches.size())};
+      Wiring(buffers, record).describe(launch);
+      call.launches.push_back(record);
+    }
+    state.calls.push_back(call);
+  });
+}
+
+}  // namespace
+
+void start(const Gpu& gpu) {
+  const std::lock_guard lock(state.mutex);
+  state.gpu = gpu;
+  state.calls.clear();
+  state.stamps = 0;
+}
+
+std::vector<RecordedCall> log() {
+  const std::lock_guard lock(state.mutex);
+  return state.calls;
+}
+
+}  // namespace jax_nvfp4::dry_run
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxNvfp4DryRun, jax_nvfp4::dry_run::handle,
+                              xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());

@@ -1,0 +1,49 @@
+#include "attention/attention.h"
+
+#include "ffi/step.h"
+#include "geometry.h"
+
+namespace jax_nvfp4 {
+
+void run_paged_attention(Step& step, Queue& queue) {
+  constexpr int kLongestContext = 1 << 30;
+  AttentionParams p = {};
+  p.head_dim = read_head_dim(step);
+  p.kv_heads = Divisor::of(step.integer("kv_heads", 1, 1 << 16));
+  p.group = Divisor::of(step.integer("group", 1, 1 << 16));
+  p.page_shift = step.integer("page_shift", 4, 30);
+  p.table_width = step.integer("table_width", 1, kLongestContext >> p.page_shift);
+  p.window = step.integer("window");
+  p.softmax_scale = step.real("softmax_scale");
+
+  // The queries.
+  const int64_t heads = int64_t{p.kv_heads.value} * p.group.value;
+  const int64_t tokens = step.rows("positions", 1, INT32_MAX / heads);
+  const int64_t sequences = step.rows("page_table", p.table_width, INT32_MAX);
+  p.sequences = sequences;
+  p.queries = sequences ? tokens / sequences : 0;
+  p.table = step.array<int32_t>("page_table", {.count = sequences * p.table_width, .types = {Buffer::kI32}});
+  p.positions = step.array<int32_t>("positions", {.count = sequences * p.queries, .types = {Buffer::kI32}});
+  p.q = step.floats("q", {.count = tokens * heads * p.head_dim, .types = kAnyFloat, .vector = 4});
+  p.q_scale = step.scalar("q_scale", /*optional=*/true);
+  p.out = step.floats("out", {.count = tokens * heads * p.head_dim, .vector = 2});
+
+  // The cache.
+  const int64_t page = int64_t{p.kv_heads.value} * p.head_dim << p.page_shift;
+  p.pages = step.rows("k", page, INT32_MAX >> p.page_shift);
+  step.require(p.pages > 0 || tokens == 0, "the cache has no pages");
+  p.k = step.floats(
+      "k", {.count = p.pages * page, .types = {Buffer::kBf16, Buffer::kF16, Buffer::kE4M3}, .vector = 16});
+  p.v = step.floats("v", {.count = p.pages * page, .types = {step.buffer("k").type}, .vector = 16});
+  p.k_scale = step.scalar("k_scale");
+  p.v_scale = step.scalar("v_scale");
+
+  p.spans = ceil_div(p.table_width << p.page_shift, span_tokens(p.head_dim, bytes_of(p.k.dtype)));
+  p.partials = step.array<float>("partials", {.count = tokens * heads * p.spans * partial_floats(p.head_dim),
+                                              .types = {Buffer::kF32},
+                                              .vector = 2,
+                                              .optional = true});
+  paged_attention(queue, p);
+}
+
+}  // namespace jax_nvfp4

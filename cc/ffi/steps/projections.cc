@@ -1,0 +1,155 @@
+// The steps that multiply by a packed weight.
+#include "ffi/step.h"
+#include "matmul/matmul.h"
+
+namespace jax_nvfp4 {
+namespace {
+
+const std::string kProjectionNames[] = {"q", "k", "v"};
+
+// The activations and their norm, which both operations have.
+MatmulParams read_activations(Step& step, int n, int64_t& rows) {
+  MatmulParams p = {.n = n, .k = step.integer("k", 8, kLargestSide)};
+  step.require(p.k % 8 == 0, "k must be padded to a multiple of 8");
+  step.require(int64_t{p.n} * p.k <= kLargestWeight, "the weight has more than 2^38 elements");
+  rows = step.rows("x", p.k);
+  p.x = step.floats("x", {.count = rows * p.k, .vector = 8});
+  if (step.has_buffer("norm")) {
+    p.norm = {.gain = step.floats("norm", {.count = p.k, .vector = 4}),
+              .eps = step.real("norm_eps"),
+              .inverse_features = 1.0f / step.integer("norm_features", 1, kLongestNorm)};
+  }
+  return p;
+}
+
+// The kernel reads `scale_vector` outputs' scales at once.
+Weight read_weight(Step& step, const std::string& prefix, const Variant& variant, int n, int k,
+                   int scale_vector) {
+  const int64_t tiles = int64_t{ceil_div(n, kBlockN)} * ceil_div(k, kChunkK) * kTilesPerBlock;
+  const int64_t words = tiles * variant.traits.tile_bytes / 4;
+  const bool per_output = step.buffer(prefix + "scale").count > 1;
+  return {.packed =
+              step.array<uint8_t>(prefix + "packed", {.count = words, .types = {Buffer::kU32}, .vector = 4}),
+          .scale = step.array<float>(prefix + "scale", {.count = per_output ? n : 1,
+                                                        .types = {Buffer::kF32},
+                                                        .vector = per_output ? scale_vector : 1}),
+          .scale_per_output = per_output};
+}
+
+Scratch read_scratch(Step& step, const Variant& variant, const MatmulParams& p, int64_t rows) {
+  const auto halves = [&](std::string_view name, int64_t count) {
+    return step.array<void>(name, {.count = count, .types = {Buffer::kBf16}, .vector = 8});
+  };
+  return {.normalized = p.norm.gain ? halves("normalized", rows * p.k) : nullptr,
+          .terms = variant.activation_terms == 2 ? halves("terms", 2 * rows * p.k) : nullptr};
+}
+
+Glu read_glu(Step& step) {
+  const std::string_view name = step.text("glu");
+  if (name == "silu") return Glu::kSilu;
+  if (name != "none") step.fail("glu is '" + std::string(name) + "'; it must be 'none' or 'silu'");
+  return Glu::kNone;
+}
+
+// All but the weights.
+Heads read_heads(Step& step, int64_t rows) {
+  Heads heads = {.head_dim = read_head_dim(step), .eps = step.real("eps")};
+  heads.inverse_head_dim = 1.0f / heads.head_dim;
+  const int q_outputs = heads.head_dim * step.integer("q_heads", 1, 1 << 16);
+  const int kv_outputs = heads.head_dim * step.integer("kv_heads", 1, 1 << 16);
+  heads.first_output[kKey] = q_outputs;
+  heads.first_output[kValue] = q_outputs + kv_outputs;
+  heads.first_output[3] = q_outputs + 2 * kv_outputs;
+
+  heads.slot_words = step.buffer("slots").type == Buffer::kI64 ? 2 : 1;
+  heads.slots = step.array<uint32_t>("slots", {.count = rows, .types = {Buffer::kI32, Buffer::kI64}});
+  heads.capacity = step.rows("k_out", kv_outputs, INT32_MAX);
+  if (step.has_buffer("cos")) {
+    const int64_t angles = rows * heads.head_dim / 2;
+    heads.cos = step.array<float>("cos", {.count = angles, .types = {Buffer::kF32}, .vector = 4});
+    heads.sin = step.array<float>("sin", {.count = angles, .types = {Buffer::kF32}, .vector = 4});
+  }
+  for (int projection : {kQuery, kKey, kValue}) {
+    const std::string& name = kProjectionNames[projection];
+    const int64_t count = (projection == kQuery ? rows : heads.capacity) * heads.outputs_of(projection);
+    heads.out[projection] = step.floats(name + "_out", {.count = count, .types = kAnyFloat, .vector = 4});
+    heads.divisor[projection] = step.scalar(name + "_scale", /*optional=*/true);
+    heads.gain[projection] =
+        step.floats(name + "_norm", {.count = heads.head_dim, .vector = 4, .optional = true});
+    if (projection != kQuery && step.buffer(name).data != heads.out[projection].data) {
+      step.fail(name + "_out must be the same memory as " + name + ", since the cache is updated in place");
+    }
+  }
+  return heads;
+}
+
+Projected read_projected(Step& step, const Heads& heads, int64_t rows) {
+  Projected projected;
+  for (int projection : {kQuery, kKey, kValue}) {
+    const int outputs = heads.outputs_of(projection);
+    projected.values[projection] =
+        step.array<float>(kProjectionNames[projection] + "_projected",
+                          {.count = rows * outputs, .types = {Buffer::kF32}, .vector = 4});
+    projected.pitch[projection] = outputs;
+  }
+  return projected;
+}
+
+// The three weights, or the parts of the joined one.
+void read_head_weights(Step& step, const Variant& variant, int k, Heads& heads) {
+  heads.joined = step.has_buffer("packed");
+  for (int projection : {kQuery, kKey, kValue}) {
+    Weight& w = heads.w[projection];
+    if (heads.joined) {
+      const int first = heads.first_output[projection];
+      w = read_weight(step, "", variant, heads.first_output[3], k, 4);
+      w.packed += int64_t{first / kTileN} * ceil_div(k, kChunkK) * variant.traits.tile_bytes;
+      if (w.scale_per_output) w.scale += first;
+    } else {
+      w = read_weight(step, "w" + kProjectionNames[projection] + "_", variant, heads.outputs_of(projection),
+                      k, 4);
+    }
+  }
+}
+
+}  // namespace
+
+void run_matmul(Step& step, Queue& queue) {
+  int64_t rows;
+  MatmulParams p = read_activations(step, step.integer("n", 1, kLargestSide), rows);
+  const Format& format = find_format(step.text("format"));
+  const Variant& variant = format.variant_for(p);
+  p.w = read_weight(step, "", variant, p.n, p.k, 1);
+  p.bias = step.floats("bias", {.count = p.n, .optional = true});
+  p.glu = read_glu(step);
+  step.require(p.glu == Glu::kNone || (p.n % 2 == 0 && !step.has_buffer("residual")),
+               "a GLU needs an even n, and no residual");
+
+  const int64_t count = rows * results_of(p.n, p.glu);
+  const int vector = p.glu == Glu::kNone && p.n % 2 == 0 ? 2 : 1;
+  p.out = step.floats("out", {.count = count, .vector = vector});
+  p.residual = step.array<void>(
+      "residual", {.count = count, .types = {step.buffer("out").type}, .vector = vector, .optional = true});
+  matmul(queue, format, rows, p, read_scratch(step, variant, p, rows));
+}
+
+void run_fused_qkv(Step& step, Queue& queue) {
+  const int64_t rows = step.rows("slots", 1);
+  Heads heads = read_heads(step, rows);
+  if (!step.has_buffer("x")) return finish_heads(queue, rows, read_projected(step, heads, rows), heads);
+
+  int64_t x_rows;
+  MatmulParams p = read_activations(step, heads.first_output[3], x_rows);
+  step.require(x_rows == rows, "x and slots differ in rows");
+  p.bias = step.floats("bias", {.count = p.n, .vector = 4, .optional = true});
+  const Format& format = find_format(step.text("format"));
+  const Variant& variant = format.variant_for(p);
+  read_head_weights(step, variant, p.k, heads);
+  Scratch scratch = read_scratch(step, variant, p, rows);
+  scratch.projected = step.array<float>(
+      "projected",
+      {.count = std::min<int64_t>(rows, kProjectedRows) * p.n, .types = {Buffer::kF32}, .vector = 4});
+  fused_qkv(queue, format, rows, p, heads, scratch);
+}
+
+}  // namespace jax_nvfp4

@@ -1,0 +1,28 @@
+// The warp kernel's sizes and plans: what the host and `warp_kernel.cuh` agree on.
+#pragma once
+
+#include "matmul/plan.h"
+
+namespace jax_nvfp4::warp {
+
+constexpr int kMaxStages = 3;
+constexpr int kMaxWarps = kMaxSegments;
+
+// Weight tiles per warp. Two share one read of the activations, where they are small enough.
+constexpr int tiles_per_warp(FormatTraits format) { return format.code_bits < 8 ? 2 : 1; }
+
+// A plan, as the kernel reads it.
+struct Layout {
+  Partition segment_chunks;
+  int chunks;  // of all of K
+  int stages;
+  int stage_bytes;  // of one warp
+};
+
+Layout make_layout(const Problem& problem, const Plan& plan);
+int shared_bytes(const Problem& problem, const Plan& plan);
+
+// In order of preference.
+std::vector<Plan> plans(const Problem& problem, int segments);
+
+}  // namespace jax_nvfp4::warp
