@@ -87,7 +87,7 @@ def choose(suites: list[str], peers: list[str]) -> list[Cell]:
     gpu = native.gpu()
 
     def kernel_for(rows: int, n: int, k: int) -> str:
-        return native.plan("nvfp4", "bfloat16", rows, n, k, **gpu)["kernel"] if "switches" in suites else ""
+        return native.plan("nvfp4", "bfloat16", rows, n, k, gpu)["kernel"] if "switches" in suites else ""
 
     every = dict.fromkeys(cells(kernel_for))
     return [

@@ -1,12 +1,12 @@
 """Runs every kernel on ragged shapes, and prints a digest of each result.
 
-It is for compute-sanitizer, and for comparing builds: the portable kernels must print what Hopper's do.
+It is for compute-sanitizer, and for comparing builds. On Hopper, every build must print `data/ragged_digests.txt`.
+The arguments pick some of `GROUPS`.
 """
 
 import hashlib
 import os
-
-os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from oracle import activations, random_weight
 import jax_nvfp4
 
 
-def show(name, results):
+def digest(name, results):
     data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(results))
-    print(name, hashlib.sha256(data).hexdigest()[:16], flush=True)
+    return f"{name} {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 def weight(format, k, n):
@@ -40,15 +40,15 @@ def products():
         w = weight(format, k, n)
         for rows in counts:
             x, bias = activations((rows, k), dtype), activations(n)
-            show(f"matmul {format} {k} {n} {rows}", jax_nvfp4.matmul(x, w, bias=bias, out_dtype=jnp.float32))
+            yield digest(f"matmul {format} {k} {n} {rows}", jax_nvfp4.matmul(x, w, bias=bias, out_dtype=jnp.float32))
 
 
 def prefills():
-    """The wide kernel's stores through the copy engine: after splitters, after sharers, and of halved tiles."""
+    """The wide kernel's stores through TMA: in clusters along K, in clusters along N, and of halved tiles."""
     for format, k, n, rows in (("nvfp4", 12304, 2064, 333), ("bf16", 2100, 2064, 2001), ("nvfp4", 112, 9008, 701)):
         w, x, residual = weight(format, k, n), activations((rows, k)), activations((rows, n))
         results = [jax_nvfp4.matmul(x, w, residual=residual), jax_nvfp4.matmul(x, w, swiglu=True)]
-        show(f"prefill {format} {k} {n} {rows}", results)
+        yield digest(f"prefill {format} {k} {n} {rows}", results)
 
 
 @jax.jit
@@ -69,7 +69,7 @@ def layers():
         table = np.pad(np.arange(60)[None, ::-1], ((0, 0), (0, width - 60)), constant_values=-1)
         x, rope = activations((1, queries, 592), "float32"), (activations((1, queries, 64), "float32"),) * 2
         slots = table[0, positions // 16] * 16 + positions % 16
-        show(f"layer {queries}", layer(x, cache, weights, activations(592), rope, slots, table, positions))
+        yield digest(f"layer {queries}", layer(x, cache, weights, activations(592), rope, slots, table, positions))
 
 
 def vectors():
@@ -81,11 +81,13 @@ def vectors():
                 [oracle.swizzle(one[None]) for one in (a_scales, b_scales)] if swizzled else [a_scales[None], b_scales]
             )
             result = jax_nvfp4.nvfp4_gemv(a[None], scales[0], b, scales[1], swizzled=swizzled, out_dtype=jnp.float32)
-            show(f"gemv {m} {k}", result)
+            yield digest(f"gemv {m} {k}", result)
 
+
+GROUPS = {"matmul": products, "prefill": prefills, "layer": layers, "gemv": vectors}
 
 if __name__ == "__main__":
-    products()
-    prefills()
-    layers()
-    vectors()
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen
+    for group in sys.argv[1:] or GROUPS:
+        for line in GROUPS[group]():
+            print(line, flush=True)

@@ -140,6 +140,26 @@ def test_what_a_query_does_not_read_cannot_reach_it(dtype, copies, spare, implem
     assert np.isfinite(clean.astype("f4")).all() and not np.isfinite(got[positions > 595].astype("f4")).any()
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "poison"),
+    [(64, "float16", np.inf), (128, E4M3, np.nan), (256, "bfloat16", -np.inf), (256, E4M3, np.nan)],
+)
+@pytest.mark.parametrize("feature", [3, -3])  # in prefill, the halves of a head of 256 are two CTAs'
+def test_one_value_that_is_not_finite_spoils_its_whole_head(head_dim, dtype, poison, feature, implementation):
+    """In every kernel, whether all the rows of a tile see it or only some."""
+    context = Context((300,), dtype=dtype, head_dim=head_dim)
+    clean = context.run(context.last(300), implementation=implementation)
+    context.v[(*context.slots(0, 100), 1, feature)] = poison
+    table = context.table
+    for queries, spare in ((range(300), 0), ([299], 0), ([99, 100], 0), ([299], 5000), ([99, 100], 5000)):
+        context.table = np.pad(table, ((0, 0), (0, spare * (implementation == "cuda"))))  # for the streaming kernel
+        positions = np.array([queries], "i4")
+        got = context.run(positions, implementation=implementation).astype("f4")
+        spoiled = (positions >= 100)[..., None] & (np.arange(8) >= 4)  # the heads of the second KV head
+        assert np.isnan(got[spoiled]).all()
+        assert relative_error(got[~spoiled], clean[:, list(queries)][~spoiled].astype("f8")) <= 4e-3
+
+
 @pytest.mark.parametrize("page", [-1, 21, 2**31 - 1, -(2**31)])
 @pytest.mark.parametrize("count", [1, 40])
 def test_a_page_or_position_out_of_range_gives_nan(page, count, implementation):

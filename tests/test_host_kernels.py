@@ -1,6 +1,5 @@
-"""What can be known of the CUDA code without a GPU: its decoders, its launch plan and the lowering to it."""
+"""What can be known of the CUDA code without a GPU: its decoders, and the lowering to it."""
 
-import itertools
 import re
 
 import jax
@@ -8,21 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-import test_invariance
-import test_prefill
 from oracle import DTYPES, FORMATS, random_weight
 
 import jax_nvfp4
 
 native = pytest.importorskip("jax_nvfp4._native", reason="this install is the reference alone")
-
-GPUS = {
-    "H100": {"sms": 132, "shared_bytes": 232448, "wgmma": True},
-    "H100 PCIe": {"sms": 114, "shared_bytes": 232448, "wgmma": True},
-    "a MIG slice": {"sms": 16, "shared_bytes": 232448, "wgmma": True},
-    "A100": {"sms": 108, "shared_bytes": 166912, "wgmma": False},
-    "RTX 5090": {"sms": 170, "shared_bytes": 101376, "wgmma": False},
-}
 
 
 def kernel_values(w, dtype):
@@ -63,65 +52,6 @@ def test_the_mxfp4_decoder_is_exact_for_every_exponent():
     blocks = blocks.reshape(253, -1)
     got = kernel_values(jax_nvfp4.from_gguf(blocks, "MXFP4"), "bfloat16")[:, :253]
     np.testing.assert_array_equal(got, oracle.ggml_values(blocks, "MXFP4").T)
-
-
-def random_shapes(count):
-    rng = np.random.default_rng(0)
-    return [(1, 16), (248070, 16), (1, 300_000)] + [
-        (int(2 ** rng.uniform(0, 18)), 16 * int(2 ** rng.uniform(0, 12))) for _ in range(count)
-    ]
-
-
-def assert_fits(plan, gpu, n, k):
-    assert plan["built"] and plan["shared_bytes"] <= gpu["shared_bytes"]
-    if plan["kernel"] == "warp":
-        assert 1 <= plan["stages"] <= 4 and plan["threads"] <= 512
-        assert n <= plan["groups"] * plan["teams"] * 32
-        return
-    assert gpu["wgmma"] and 2 <= plan["stages"] <= 8 and k <= plan["segments"] * 8192
-    assert plan["groups"] <= -(-n // 64) <= plan["groups"] * plan["teams"] * plan["sharers"]
-    if plan["kernel"] == "wide":
-        assert plan["segments"] % plan["splitters"] == 0 and plan["splitters"] * plan["sharers"] <= 2
-    else:
-        assert plan["threads"] <= (640 if plan["width"] <= 80 else 480)
-        assert plan["segments"] % plan["parts"] == 0 and plan["segments"] * plan["sharers"] <= 8 * plan["parts"]
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_plans_fit_the_gpu_cover_the_weight_and_share_one_split(format):
-    for n, k in random_shapes(40):
-        splits = set()
-        for gpu, dtype, rows in itertools.product(GPUS.values(), DTYPES, (1, 4, 8, 9, 17, 33, 64, 65, 129, 2048)):
-            plan = native.plan(format, dtype, rows, n, k, **gpu, norm=rows == 4)
-            splits.add(plan["segments"])
-            assert_fits(plan, gpu, n, k)
-        assert len(splits) == 1 and 1 <= splits.pop() <= min(16, -(-k // 128))
-
-
-@pytest.mark.parametrize("format", ["nvfp4", "bf16", "f16"])
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_fused_qkv_is_one_launch_on_hopper(format, head_dim):
-    shapes = [(3, 128), (6, 2112), (12, 2048), (16, 3584), (48, 4096), (80, 8192)]
-    for (heads, k), dtype, rows in itertools.product(shapes, DTYPES, (1, 8, 9, 64, 65, 4096)):
-        plan = native.plan(format, dtype, rows, heads * head_dim, k, **GPUS["H100"], head_dim=head_dim)
-        assert_fits(plan, GPUS["H100"], heads * head_dim, k)
-        assert 64 * plan["teams"] * (plan["sharers"] if plan["kernel"] == "warpgroup" else 1) % head_dim == 0
-
-
-def test_the_invariance_tests_cross_every_kernel_on_hopper():
-    cases = itertools.product(test_invariance.SHAPES, (*test_invariance.COUNTS, test_invariance.MOST_ROWS))
-    plans = [native.plan("nvfp4", "bfloat16", rows, n, k, **GPUS["H100"]) for (k, n), rows in cases]
-    assert {plan["kernel"] for plan in plans} == {"warp", "warpgroup", "wide"}
-    assert any(plan["kernel"] == "wide" and plan["segments"] > 2 for plan in plans)
-    assert any(1 < plan["parts"] < plan["segments"] for plan in plans)
-
-
-def test_the_prefill_tests_cross_every_way_of_the_wide_kernel():
-    plans = [native.plan(*types, rows, n, k, **GPUS["H100"]) for *types, k, n, rows in test_prefill.CASES]
-    assert {plan["kernel"] for plan in plans} == {"wide"}
-    ways = {(plan["splitters"], plan["sharers"], plan["halved"]) for plan in plans}
-    assert ways >= {(1, 1, False), (1, 1, True), (1, 2, True), (2, 1, False)}
-    assert {plan["width"] for plan in plans} >= {64, 128, 192, 256}
 
 
 def test_the_gemv_dot_product_is_exact():

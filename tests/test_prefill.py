@@ -48,14 +48,14 @@ def test_epilogues_have_the_bits_of_decode(format, dtype, k, n, rows):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("n", [3001, 4104])  # the copy engine can store only the second's rows
+@pytest.mark.parametrize("n", [3001, 4104])  # TMA can store only the second's rows
 def test_both_sides_of_every_switch(format, n):
     native, k, most = extension.load(), oracle.round_k(format, 3100), 700
     gpu = native.gpu()
 
     def way(rows):
-        plan = native.plan(format, "bfloat16", rows, n, k, **gpu, boxed=n % 8 == 0)
-        return [plan[key] for key in ("kernel", "width", "splitters", "sharers", "halved")]
+        plan = native.plan(format, "bfloat16", rows, n, k, gpu)
+        return [plan[key] for key in ("kernel", "tile_m", "cluster_k", "cluster_n", "halved")]
 
     w, x = random_weight(format, k, n)[0], activations((most, k))
     whole = bits(matmul(x, w))

@@ -154,7 +154,6 @@ nb::list dry_run_log() {
 void add_inspection(nb::module_& m) {
   m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "gpu"_a, "norm"_a = false,
         "head_dim"_a = 0, "tma_stores"_a = true, "listed_rows"_a = RowList{}, "tiles"_a = false);
-  m.def("count_segments", count_segments, "n"_a, "k"_a, "tile_bytes"_a);
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());
   m.def("e2m1_dot",
         [](uint64_t a, uint64_t b) { return VectorBlock(bit_cast<uint2>(b)).dot(bit_cast<uint2>(a)) / 4; });
