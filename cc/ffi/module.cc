@@ -42,7 +42,7 @@ nb::dict describe_gpu() {
 }  // namespace
 
 NB_MODULE(_native, m) {
-  m.attr("SOURCE_DIGEST") = kSourceDigest;
+  m.attr("SOURCE_DIGEST") = nb::str(kSourceDigest);
   m.attr("ARCHITECTURES") = JAX_NVFP4_ARCHITECTURES;
   m.attr("JAXLIB_VERSION") = JAX_NVFP4_JAXLIB_VERSION;
   m.attr("CUDA_VERSION") = CUDART_VERSION;
