@@ -25,9 +25,9 @@ DIGESTS = {
     "Q5_K": "d05d15e588e54e1f",
     "Q6_K": "c66fa8fd56ae33eb",
     # The same rule, for the formats that came later.
-    "Q2_K": "",
-    "Q3_K": "",
-    "fp8_block": "",
+    "Q2_K": "8df26c1a35fbaeff",
+    "Q3_K": "8acd54ee3c724b03",
+    "fp8_block": "1da2fd3853708a6f",
 }
 
 
