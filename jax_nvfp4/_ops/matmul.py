@@ -63,8 +63,9 @@ def _reference(
 
 
 def _launch(spec: _Spec, x: Any, w: QuantizedWeight, norm: Any = None, **_: Any) -> Launch:
-    launch = projection.launch(x, w.format, w.shape[1], norm, spec.eps)
-    return dataclasses.replace(launch, options={**launch.options, "glu": "silu" if spec.swiglu else "none"})
+    launch = projection.launch(x, w.format, norm, spec.eps)
+    options = {**launch.options, "n": w.shape[1], "glu": "silu" if spec.swiglu else "none"}
+    return dataclasses.replace(launch, options=options)
 
 
 def _input_tangent(spec: _Spec, operands: _Operands, tangents: _Operands) -> jax.Array | None:
@@ -117,7 +118,7 @@ _MATMUL: Operation = Operation(
         "bias": Buffer(Access.EARLY),
         "residual": Buffer(Access.AWAITED, rows=True),
     },
-    options={**projection.OPTIONS, "glu": str},
+    options={**projection.OPTIONS, "n": int, "glu": str},
     scratch=projection.SCRATCH,
     contract=_contract,
     reference=_reference,

@@ -19,7 +19,7 @@ from jax_nvfp4._weight.weight import (
     with_pre_quant_scale,
 )
 
-OPTIONS: dict[str, type] = {"format": str, "k": int, "n": int, "norm_eps": float, "norm_features": int}
+OPTIONS: dict[str, type] = {"format": str, "k": int, "norm_eps": float, "norm_features": int}
 SCRATCH = ("normalized", "terms")
 
 
@@ -89,12 +89,12 @@ def reference(x: jax.Array, w: QuantizedWeight, norm: jax.Array | None, eps: flo
     return total * jnp.broadcast_to(global_scale(w), total.shape)
 
 
-def launch(x: Any, format: str, n: int, norm: Any, eps: float) -> Launch:
-    """For `n` outputs in all. It has these `OPTIONS` and this `SCRATCH`."""
+def launch(x: Any, format: str, norm: Any, eps: float) -> Launch:
+    """The part of a launch that has these `OPTIONS` and this `SCRATCH`."""
     rows, features = math.prod(x.shape[:-1]), x.shape[-1]
     zeros = -features % 8  # rows are copied 16 bytes at a time
     k = features + zeros
-    options: dict[str, int | float | str] = {"format": format, "k": k, "n": n}
+    options: dict[str, int | float | str] = {"format": format, "k": k}
     scratch = {}
     dtype = x.dtype
     if norm is not None:

@@ -117,11 +117,10 @@ def _launch(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> La
     options = {"q_heads": spec.q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "eps": spec.eps}
     if "x" not in operands:
         return Launch(options)
-    n = sum(spec.widths(cache))
-    product = projection.launch(operands["x"], _weights(operands)[0].format, n, operands.get("norm"), spec.eps)
+    product = projection.launch(operands["x"], _weights(operands)[0].format, operands.get("norm"), spec.eps)
     # Where a GPU or a format takes a second launch for the heads, the first leaves its sums here, some rows at a time.
     rows = jax.core.min_dim(math.prod(slots.shape), extension.load().PROJECTED_ROWS)
-    scratch = {**product.scratch, "projected": jax.ShapeDtypeStruct((rows, n), jnp.float32)}
+    scratch = {**product.scratch, "projected": jax.ShapeDtypeStruct((rows, sum(spec.widths(cache))), jnp.float32)}
     return Launch({**product.options, **options}, scratch, product.padding)
 
 
