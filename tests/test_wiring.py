@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import oracle
 import pytest
 from dry_run import GPUS, Launch, array, on_cpu, run, start, weight
 
@@ -72,6 +73,17 @@ def test_a_norm_and_two_terms_have_scratch_of_their_own():
     norm, split, multiply = run(product, **inputs).launches
     assert (norm.kernel, split.kernel) == ("rms_norm", "split_terms")
     assert split.reads["x"] == norm.writes["out"] != split.writes["out"] == multiply.reads["x"]
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_python_gives_every_format_the_scratch_that_its_step_wants(format):
+    def products(xs, w, gain):
+        return {"y": [matmul(x, w, norm=norm) for x in xs for norm in (None, gain)]}
+
+    inputs = {"xs": [array((700, K), dtype) for dtype in oracle.DTYPES], "w": weight(K, N, format), "gain": array(K)}
+    lasts = [call[-1] for call in run(products, **inputs).calls]
+    assert sorted(launch.writes["out"] for launch in lasts) == [f"y.{i}" for i in range(6)]
+    assert all(launch.early == WEIGHT for launch in lasts)
 
 
 def test_rows_are_padded_to_16_bytes():
@@ -330,15 +342,15 @@ def test_unknown_missing_and_mistyped_fields_are_refused(operation, monkeypatch)
 def test_a_malformed_call_is_refused(monkeypatch):
     step, call_with = editable("matmul", monkeypatch)
     for attributes, message in (
-        ({"step0": step, "program": "matmul x=0"}, "program"),
-        ({"step1": step}, "step"),
-        ({"step0": step | {"surplus": "text"}}, "surplus"),
-        ({"step0": step | {"operation": "convolve"}}, "convolve"),
-        (edited(step, "buffers", "x", np.int64(99)), "x"),
+        ({"step0": step, "program": "matmul x=0"}, "unknown attribute 'program'.*export it again"),
+        ({"step1": step}, "unknown attribute 'step1'"),
+        ({"step0": step | {"surplus": "text"}}, "matmul: unknown attribute 'surplus'"),
+        ({"step0": step | {"operation": "convolve"}}, "convolve: this build has no such operation"),
+        (edited(step, "buffers", "x", np.int64(99)), "buffer 'x' must be an integer, the index of"),
         (edited(step, "buffers", "x", step["buffers"]["packed"]), "wrong size or type"),
         (edited(step, "options", "n", np.int64(2 * N)), "wrong size or type"),
-        (edited(step, "options", "glu", "relu"), "relu"),
-        (edited(step, "options", "format", "Q9_9"), "Q9_9"),
+        (edited(step, "options", "glu", "relu"), "glu is 'relu'"),
+        (edited(step, "options", "format", "Q9_9"), "no format 'Q9_9'"),
     ):
         with refused(message):
             call_with(attributes)
@@ -346,5 +358,5 @@ def test_a_malformed_call_is_refused(monkeypatch):
 
 def test_a_cache_that_is_not_updated_in_place_is_refused(monkeypatch):
     step, call_with = editable("fused_qkv", monkeypatch)
-    with refused("fused_qkv: .*k_out"):
+    with refused("fused_qkv: k_out must be the same memory as k"):
         call_with({"step0": step}, input_output_aliases={})
