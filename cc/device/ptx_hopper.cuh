@@ -34,6 +34,10 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
 // Arrives, and makes the phase wait for `bytes` of asynchronous writes as well.
 __device__ __forceinline__ void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -121,10 +125,9 @@ __device__ __forceinline__ void store_async(uint32_t to, float4 value, uint32_t 
       : "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive_cluster_if(uint32_t wanted, uint32_t barrier) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(wanted),
-      "r"(barrier)
+__device__ __forceinline__ void mbarrier_arrive_cluster_if(uint32_t wanted, uint32_t barrier, uint32_t arrivals) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1], %2; }" ::"r"(wanted),
+      "r"(barrier), "r"(arrivals)
       : "memory");
 }
 

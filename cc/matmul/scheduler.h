@@ -49,8 +49,9 @@ struct TileScheduler {
   int first_halved_item;   // from here on, a tile of two strips is done as two tiles of one
   int items;
 
-  constexpr RowTile rows(int row_tile) const {
-    if (listed) return listed[row_tile];
+  constexpr RowTile rows(int row_tile) const { return listed ? listed[row_tile] : dense_rows(row_tile); }
+
+  constexpr RowTile dense_rows(int row_tile) const {
     const int first = row_tile * rows_per_tile;
     return {.first = first, .end = std::min(first + rows_per_tile, m), .weight = 0};
   }

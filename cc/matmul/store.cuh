@@ -15,6 +15,8 @@ namespace jax_nvfp4 {
 template <int Count>
 class Destination {
  public:
+  Destination() = default;
+
   // `output` and `row` are the lane's first. `end` is that of the row tile.
   __device__ __forceinline__ Destination(const MatmulParams& p, int output, int row, int end)
       : has_second_output_(output + 1 < p.n) {

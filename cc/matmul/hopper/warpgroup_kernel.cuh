@@ -37,7 +37,7 @@ __device__ __forceinline__ void consume(const Pipeline& pipeline, const MaybeHea
   if (pipeline.tile_in_cta() == 0 && ptx::elect_one()) {
 #pragma unroll 1
     for (int stage = 0; stage < pipeline.layout.stages; ++stage) {
-      ptx::mbarrier_init(pipeline.empty(stage), 4 * pipeline.tile.strips);  // an arrival per warp
+      ptx::mbarrier_init(pipeline.empty(stage), 128 * pipeline.tile.strips);
     }
     if (pipeline.is_clustered()) {
       ptx::mbarrier_init(pipeline.sums_arrived(), 1);
@@ -61,16 +61,11 @@ __device__ __forceinline__ void consume(const Pipeline& pipeline, const MaybeHea
   // The main loop, and the reduction.
   FragC sums[kFragments] = {};
   typename Pipeline::Cursor cursor{pipeline};
-  if constexpr (kPreparesReduction) {
-    Reduction reduction(pipeline, heads, Format::kRescale, output);
-    multiply_segment<Format, kOptions>(cursor, pipeline.chunks, sums);
-    ptx::keep_alive(prefetched);
-    reduction.finish(sums);
-  } else {
-    multiply_segment<Format, kOptions>(cursor, pipeline.chunks, sums);
-    ptx::keep_alive(prefetched);
-    Reduction(pipeline, heads, Format::kRescale, output).finish(sums);
-  }
+  Reduction reduction(pipeline, heads, Format::kRescale, output);
+  if constexpr (kPreparesReduction) reduction.prepare();
+  multiply_segment<Format, kOptions>(cursor, pipeline.chunks, sums);
+  ptx::keep_alive(prefetched);
+  reduction.template finish<kPreparesReduction>(sums);
   flush_writes(pdl);
 }
 
@@ -86,7 +81,7 @@ __global__ void __launch_bounds__(most_consumers(TileM) * (128 + 32), 1)
   const OwnPipeline pipeline{p, scheduler, layout, uint32_t(ptx::uniform(ptx::shared_address(shared)))};
 
   int weight = 0;
-  if (scheduler.listed) {
+  if (scheduler.listed) [[unlikely]] {
     wait_for_previous_kernel();
     if (scheduler.skips(pipeline.tile)) return;  // as the whole cluster does
     weight = pipeline.rows().weight;

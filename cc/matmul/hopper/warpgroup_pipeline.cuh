@@ -74,7 +74,8 @@ struct Pipeline {
     if (is_clustered()) ptx::cluster_arrive();
   }
 
-  // A consumer's place in the ring, for `multiply_segment`. A chunk comes and goes whole.
+  // A consumer's place in the ring, for `multiply_segment`. A chunk comes and goes whole. Every thread releases
+  // it: one lane for its warp would be no faster, and racecheck could not follow that.
   struct Cursor {
     const Pipeline& pipeline;
     int stage = 0, slot = 0, previous_stage = 0, parity = 0;
@@ -92,10 +93,9 @@ struct Pipeline {
              half * (kBoxBytes / 16);
     }
     __device__ void release(int half) const {
-      if (half == 0 && pipeline.lane == 0) ptx::mbarrier_arrive(pipeline.empty(previous_stage));
+      if (half == 0) ptx::mbarrier_arrive(pipeline.empty(previous_stage));
     }
     __device__ void advance() {
-      __syncwarp();  // all lanes have read their weights, so that one may release the stage for the warp
       previous_stage = stage;
       if (++stage == pipeline.layout.stages) {
         stage = 0;

@@ -4,7 +4,8 @@
 // *owners*. Everyone writes each partial sum into its owner's reduction buffer, through distributed shared
 // memory in a cluster. An owner then adds up the segments in order, and finishes its share.
 //
-// A reduction is constructed before the main loop where registers allow, and given the sums after it.
+// Where registers allow, a reduction's addresses are `prepare`d before the main loop. Otherwise `finish` works
+// each out when it is needed.
 #pragma once
 
 #include "matmul/heads.cuh"
@@ -61,41 +62,32 @@ class FragmentReduction {
   }
 
   // `output` is the lane's first.
-  __device__ __forceinline__ FragmentReduction(const Pipeline& pipeline, const NoHeads&, float rescale,
-                                               int output)
-      : pipeline_(pipeline),
-        rows_(pipeline.rows()),
-        output_(output),
-        first_(pipeline.tile_in_cta() * Fragments),
-        owned_(first_owned()),
-        owned_sums_(address(first_ + owned_ - pipeline.segment)),
-        epilogue_(Epilogue::load(pipeline.p, rescale, rows_.weight, output)),
-        destination_(destination(owned_)) {
-    const Layout& layout = pipeline.layout;
-#pragma unroll
-    for (int f = 0; f < Fragments; ++f) {
-      // The owner's segment tells its CTA and its pipeline: `Pipeline::segment_of` backwards.
-      const int owner = layout.segments.remainder(first_ + f);
-      const uint32_t offset = pipeline.offset_to(layout.cluster_k.quotient(owner));
-      slots_[f] = ReductionSlot(pipeline.is_clustered(), layout.cluster_k.remainder(owner),
-                                address(first_ + f - owner + pipeline.segment) + offset,
-                                pipeline.sums_arrived() + offset);
-    }
-    ptx::pin(owned_);
-    ptx::pin(owned_sums_);
+  __device__ __forceinline__ FragmentReduction(const Pipeline& pipeline, const NoHeads&, float rescale, int output)
+      : pipeline_(pipeline), rescale_(rescale), output_(output), first_(pipeline.tile_in_cta() * Fragments) {}
+
+  __device__ __forceinline__ void prepare() {
+    prepare_epilogue();
+    prepare_first_owned();
+    prepare_slots();
   }
 
+  template <bool Prepared>
   __device__ __forceinline__ void finish(const FragC (&sums)[Fragments]) {
     const int segments = pipeline_.layout.segments.value;
-    FragC total[] = {sums[0]};
     if (segments > 1) {
+      if constexpr (!Prepared) prepare_slots();
 #pragma unroll
       for (int f = 0; f < Fragments; ++f) slots_[f].write(pipeline_.is_clustered(), sums[f]);
+    }
+    if constexpr (!Prepared) prepare_epilogue();
+    if (segments == 1 && Fragments > 1) return store_fragments(pipeline_.p, epilogue_, output_, rows_, sums);
+
+    if constexpr (!Prepared) prepare_first_owned();
+    FragC total[] = {sums[0]};
+    if (segments > 1) {
       wait_for_sums(pipeline_, pipeline_.sums_arrived());
       if (owned_ >= Fragments) return;
       total[0] = add_segments(owned_sums_, kFragmentBytes, segments);
-    } else if (Fragments > 1) {
-      return store_fragments(pipeline_.p, epilogue_, output_, rows_, sums);
     }
 
     // The warp owns every `segments`th of its fragments. The first one's destination is ready.
@@ -111,12 +103,33 @@ class FragmentReduction {
   }
 
  private:
-  // The least f with (first_ + f) % segments == segment. The multiple of `segments` keeps the number
-  // positive.
-  __device__ int first_owned() const {
+  __device__ __forceinline__ void prepare_slots() {
+    const Layout& layout = pipeline_.layout;
+#pragma unroll
+    for (int f = 0; f < Fragments; ++f) {
+      // The owner's segment tells its CTA and its pipeline: `Pipeline::segment_of` backwards.
+      const int owner = layout.segments.remainder(first_ + f);
+      const uint32_t offset = pipeline_.offset_to(layout.cluster_k.quotient(owner));
+      slots_[f] = ReductionSlot(pipeline_.is_clustered(), layout.cluster_k.remainder(owner),
+                                address(first_ + f - owner + pipeline_.segment) + offset,
+                                pipeline_.sums_arrived() + offset);
+    }
+  }
+
+  __device__ __forceinline__ void prepare_epilogue() {
+    rows_ = pipeline_.rows();
+    epilogue_ = Epilogue::load(pipeline_.p, rescale_, rows_.weight, output_);
+  }
+
+  // It is the least f with (first_ + f) % segments == segment. A multiple of `segments` keeps the number positive.
+  __device__ __forceinline__ void prepare_first_owned() {
     const Divisor segments = pipeline_.layout.segments;
     constexpr int kMostInTile = kTilesPerBlock * most_consumers(8) * Fragments;
-    return segments.remainder(pipeline_.segment + kMostInTile * segments.value - first_);
+    owned_ = segments.remainder(pipeline_.segment + kMostInTile * segments.value - first_);
+    owned_sums_ = address(first_ + owned_ - pipeline_.segment);
+    destination_ = destination(owned_);
+    ptx::pin(owned_);
+    ptx::pin(owned_sums_);
   }
 
   // Of the lane's share of the `i`th fragment in this pipeline's buffer.
@@ -129,12 +142,13 @@ class FragmentReduction {
   }
 
   const Pipeline& pipeline_;
-  const RowTile rows_;
+  const float rescale_;
   const int output_;
   const int first_;      // the number of the warp's first fragment
   int owned_;            // which of the warp's own fragments it finishes next
   uint32_t owned_sums_;  // where that one's segments are
-  const Epilogue epilogue_;
+  RowTile rows_;
+  Epilogue epilogue_;
   Destination<1> destination_;
   ReductionSlot slots_[Fragments];
 };
@@ -154,21 +168,25 @@ class HeadReduction {
 
   __device__ __forceinline__ HeadReduction(const Pipeline& pipeline, const Heads& heads, float rescale,
                                            int output)
-      : pipeline_(pipeline), heads_(heads), rescale_(rescale) {
-    const Layout& layout = pipeline.layout;
-    const uint32_t in_first_line = pipeline.reduction + 8 * (output & (heads.head_dim - 1));
+      : pipeline_(pipeline), heads_(heads), rescale_(rescale), output_(output) {}
+
+  __device__ __forceinline__ void prepare() {
+    const Layout& layout = pipeline_.layout;
+    const uint32_t in_first_line = pipeline_.reduction + 8 * (output_ & (heads_.head_dim - 1));
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) {
-      const int pair = 4 * f + pipeline.lane % 4;
-      const int line = layout.cluster.quotient(pair) * layout.cluster_k.value + pipeline.rank_k;
-      slots_[f] = ReductionSlot(pipeline.is_clustered(), layout.cluster.remainder(pair),
+      const int pair = 4 * f + pipeline_.lane % 4;
+      const int line = layout.cluster.quotient(pair) * layout.cluster_k.value + pipeline_.rank_k;
+      slots_[f] = ReductionSlot(pipeline_.is_clustered(), layout.cluster.remainder(pair),
                                 in_first_line + line * line_bytes(layout.head_blocks), barrier());
     }
   }
 
-  __device__ __forceinline__ void finish(const FragC (&sums)[Fragments]) const {
+  template <bool Prepared>
+  __device__ __forceinline__ void finish(const FragC (&sums)[Fragments]) {
+    if constexpr (!Prepared) prepare();
     const Layout& layout = pipeline_.layout;
-    const RowTile rows = pipeline_.rows();
+    const RowTile rows = rows_of(pipeline_);
 
     // Send the pairs that exist.
 #pragma unroll
@@ -210,12 +228,15 @@ class HeadReduction {
   }
 
  private:
+  // `fused_qkv` never lists its row tiles.
+  static __device__ RowTile rows_of(const Pipeline& pipeline) { return pipeline.scheduler.dense_rows(pipeline.tile.row_tile); }
+
   static __device__ int rank_in_cluster(const Pipeline& pipeline) {
     return pipeline.layout.cluster.remainder(blockIdx.x);
   }
 
   static __device__ int owned_pairs(const Pipeline& pipeline) {
-    const RowTile rows = pipeline.rows();
+    const RowTile rows = rows_of(pipeline);
     const Divisor cluster = pipeline.layout.cluster;
     return cluster.quotient((rows.end - rows.first + 1) / 2 - rank_in_cluster(pipeline) + cluster.value - 1);
   }
@@ -225,6 +246,7 @@ class HeadReduction {
   const Pipeline& pipeline_;
   const Heads& heads_;
   const float rescale_;
+  const int output_;
   ReductionSlot slots_[Fragments];
 };
 

@@ -51,8 +51,7 @@ struct PairReduction {
     const FragC* sums = &ptx::shared_as<const FragC>(buffer());
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) total[f] = add(total[f], sums[128 * f]);
-    __syncwarp();
-    ptx::mbarrier_arrive_cluster_if(is_leader, remote(pipeline.remote_reduction_empty()));
+    ptx::mbarrier_arrive_cluster_if(true, remote(pipeline.remote_reduction_empty()), 1);
     parity ^= 1;
   }
 };
@@ -145,10 +144,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < 2 * layout.stages) {
     ptx::prefetch_tensor_map(&maps.x);
     ptx::mbarrier_init(pipeline.full(threadIdx.x), 1);
-    ptx::mbarrier_init(pipeline.empty(threadIdx.x), 4 * kConsumers * scheduler.cluster_n);
-    if (threadIdx.x < 2) {
-      ptx::mbarrier_init(threadIdx.x ? pipeline.reduction_full() : pipeline.remote_reduction_empty(), 4);
-    }
+    ptx::mbarrier_init(pipeline.empty(threadIdx.x), 128 * kConsumers * scheduler.cluster_n);
+    if (threadIdx.x == 0) ptx::mbarrier_init(pipeline.reduction_full(), 4);  // each warp announces its bytes
+    if (threadIdx.x == 1) ptx::mbarrier_init(pipeline.remote_reduction_empty(), 128);
     ptx::fence_mbarrier_init();
   }
   __syncthreads();

@@ -31,8 +31,7 @@ struct Pipeline {
   const uint32_t reduction = weights + layout.stages * kConsumers * kBlockBytes;
   const uint32_t barriers = reduction + layout.reduction_bytes;
   int stage = 0, parity = 0;
-  uint32_t first_empty = 0;  // the first `empty` mbarrier, in the CTA where this lane arrives
-  uint32_t arrives = 0;      // whether it does
+  uint32_t arrivals = 0, other_empty = 0, tells_other = 0;  // see `release_as`
 
   // `box` counts through the stages: 2 * stage + half.
   __device__ uint32_t full(int box) const { return barriers + 8 * box; }
@@ -50,19 +49,22 @@ struct Pipeline {
     return layout.cluster_k > 1 ? consumer == rank_in_cluster() : consumer < tile.strips;
   }
 
-  // A box is empty once all eight consumer warps have arrived, in every CTA that multicasts into it. A warp
-  // may have to arrive for others too: for the idle consumer of a halved tile, or as a storing warp for a
-  // consumer. From now on, this one arrives for so many warps. It uses a lane for each arrival in each CTA.
+  // A box is empty once every consumer thread has arrived, in every CTA that multicasts into it. A warp may have
+  // to arrive for others too: for the idle consumer of a halved tile, or as a storing warp for a consumer. From
+  // now on, this one arrives for so many warps.
   __device__ void release_as(int warps) {
-    const int cta = rank_in_cluster() ^ (threadIdx.x & (scheduler.cluster_n - 1));
-    first_empty = ptx::map_to_cta(cta, empty(0));
-    arrives = threadIdx.x % 32 < warps * scheduler.cluster_n;
-    ptx::pin(first_empty);
-    ptx::pin(arrives);
+    arrivals = warps;
+    other_empty = ptx::map_to_cta(rank_in_cluster() ^ (scheduler.cluster_n - 1), empty(0));
+    tells_other = scheduler.cluster_n > 1 && threadIdx.x % 32 == 0;
+    ptx::pin(arrivals);
+    ptx::pin(other_empty);
+    ptx::pin(tells_other);
   }
+  // Each lane arrives for its own reads of the weights, which racecheck can follow. The other CTA writes only
+  // activations here, which `wgmma` reads for the whole warp, so one lane tells it.
   __device__ void release_box(int box) const {
-    __syncwarp();  // all lanes have read it, so that a few may arrive for the warp
-    ptx::mbarrier_arrive_cluster_if(arrives, first_empty + 8 * box);
+    ptx::mbarrier_arrive(empty(box), arrivals);
+    ptx::mbarrier_arrive_cluster_if(tells_other, other_empty + 8 * box, 32 * arrivals);
   }
   __device__ void release_stage() const {
     release_box(2 * stage);
