@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -50,16 +51,35 @@ Gpu inspect(int device) {
   return gpu;
 }
 
+Gpu limited(Gpu gpu, const GpuLimits& limits) {
+  gpu.sms = std::min(gpu.sms, limits.sms);
+  gpu.dependent_launch &= limits.dependent_launch;
+  gpu.carveout = cudaSharedmemCarveoutDefault;
+  if (limits.shared_bytes < gpu.shared_bytes) {
+    gpu.carveout =
+        100 * limits.shared_bytes / gpu.shared_bytes;  // the driver rounds it up to a size that it has
+    gpu.shared_bytes = limits.shared_bytes;
+  }
+  return gpu;
+}
+
+std::mutex mutex;
+std::map<int, Gpu> inspected;
+std::optional<GpuLimits> current_limits;
+
 }  // namespace
 
 Gpu current_gpu() {
-  static std::mutex mutex;
-  static std::map<int, Gpu> known;
   int device;
   check(cudaGetDevice(&device));
   const std::lock_guard lock(mutex);
-  if (!known.contains(device)) known.emplace(device, inspect(device));
-  return known.at(device);
+  if (!inspected.contains(device)) inspected.emplace(device, inspect(device));
+  return current_limits ? limited(inspected.at(device), *current_limits) : inspected.at(device);
+}
+
+void limit_gpu(const GpuLimits& limits) {
+  const std::lock_guard lock(mutex);
+  current_limits = limits;
 }
 
 }  // namespace jax_nvfp4

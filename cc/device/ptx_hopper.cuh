@@ -125,8 +125,11 @@ __device__ __forceinline__ void store_async(uint32_t to, float4 value, uint32_t 
       : "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive_cluster_if(uint32_t wanted, uint32_t barrier, uint32_t arrivals) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1], %2; }" ::"r"(wanted),
+__device__ __forceinline__ void mbarrier_arrive_cluster_if(uint32_t wanted, uint32_t barrier,
+                                                           uint32_t arrivals) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1], %2; }" ::"r"(
+          wanted),
       "r"(barrier), "r"(arrivals)
       : "memory");
 }

@@ -11,6 +11,10 @@ void launch_on(cudaStream_t stream, const Gpu& gpu, const Launch& launch, Pdl pd
     check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes));
   }
 
+  if (gpu.carveout) {
+    check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributePreferredSharedMemoryCarveout, *gpu.carveout));
+  }
+
   std::vector<cudaLaunchAttribute> attributes;
   if (pdl.starts_early) {
     attributes.push_back({.id = cudaLaunchAttributeProgrammaticStreamSerialization,

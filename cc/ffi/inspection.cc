@@ -42,6 +42,10 @@ nb::list list_tiles(const Plan& plan, const TileScheduler& scheduler) {
     for (int item = 0; item < scheduler.items; item += plan.cluster_k) add(scheduler.tile_of_item(item));
     return tiles;
   }
+  if (plan.kernel == Kernel::kMultistage) {
+    for (int i = 0; i < plan.clusters_n * scheduler.row_tiles; ++i) add(scheduler.tile_in_order(i));
+    return tiles;
+  }
   for (int row_tile = 0; row_tile < scheduler.row_tiles; ++row_tile) {
     for (int i = 0; i < plan.clusters_n * plan.cluster_n; ++i) add(scheduler.tile_at(i, row_tile));
   }
@@ -89,6 +93,7 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   result["cluster_n"] = plan->cluster_n;
   result["cluster_k"] = plan->cluster_k;
   result["clusters_n"] = plan->clusters_n;
+  result["warp_tiles"] = plan->warp_tiles;
   result["stages"] = plan->stages;
   result["halved"] = scheduler.first_halved_item < scheduler.items;
   result["normalizes"] = activation_source(problem, *plan) == ActivationSource::kNormalized;
@@ -154,6 +159,12 @@ nb::list dry_run_log() {
 void add_inspection(nb::module_& m) {
   m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "gpu"_a, "norm"_a = false,
         "head_dim"_a = 0, "tma_stores"_a = true, "listed_rows"_a = RowList{}, "tiles"_a = false);
+  m.def(
+      "limit_gpu",
+      [](int sms, int shared_bytes, bool dependent_launch) {
+        limit_gpu({.sms = sms, .shared_bytes = shared_bytes, .dependent_launch = dependent_launch});
+      },
+      "sms"_a, "shared_bytes"_a, "dependent_launch"_a);
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());
   m.def("e2m1_dot",
         [](uint64_t a, uint64_t b) { return VectorBlock(bit_cast<uint2>(b)).dot(bit_cast<uint2>(a)) / 4; });

@@ -5,6 +5,7 @@
 #include "matmul/hopper/warpgroup_kernel.cuh"
 #include "matmul/hopper/wide_kernel.cuh"
 #include "matmul/matmul.h"
+#include "matmul/portable/multistage_kernel.cuh"
 #include "matmul/portable/warp_kernel.cuh"
 
 namespace jax_nvfp4 {
@@ -39,8 +40,25 @@ const void* find_tiling(const Plan& plan) {
   }
 }
 
+// Walks `multistage::kTilings` at compile time.
+template <class Policy, size_t Index = 0>
+const void* find_multistage(const Plan& plan) {
+  if constexpr (Index == std::size(multistage::kTilings)) {
+    return nullptr;
+  } else {
+    constexpr multistage::Tiling kTiling = multistage::kTilings[Index];
+    if constexpr (multistage::is_built(kTiling, kTraitsOf<Policy>)) {
+      if (plan.tile_m == kTiling.tile_m && plan.warp_tiles == kTiling.warp_tiles) {
+        return reinterpret_cast<const void*>(multistage::kernel<Policy, kTiling.tile_m, kTiling.warp_tiles>);
+      }
+    }
+    return find_multistage<Policy, Index + 1>(plan);
+  }
+}
+
 template <class Policy>
 const void* find_kernel(const Plan& plan, bool heads) {
+  if (plan.kernel == Kernel::kMultistage) return heads ? nullptr : find_multistage<Policy>(plan);
   if constexpr (Policy::kFusesHeads) {
     if (heads) return find_tiling<Policy, Heads>(plan);
   }

@@ -1,8 +1,9 @@
 // Turns a plan into launches.
-#include "matmul/hopper/cost.h"
+#include "matmul/cost.h"
 #include "matmul/hopper/warpgroup_plan.h"
 #include "matmul/hopper/wide_plan.h"
 #include "matmul/matmul.h"
+#include "matmul/portable/multistage_plan.h"
 #include "matmul/portable/warp_plan.h"
 #include "rowwise/terms.h"
 
@@ -99,6 +100,10 @@ void launch_plan(Queue& queue, const Product& product, const Plan& plan) {
   if (plan.kernel == Kernel::kWarp) {
     shape.block = dim3(32, plan.consumers_k, plan.consumers_n);
     queue.add(name, kernel, shape, p, scheduler, warp::make_layout(problem, plan));
+  } else if (plan.kernel == Kernel::kMultistage) {
+    shape.grid = dim3(count_tiles(problem, plan));
+    shape.block = dim3(32, threads(plan) / 32 / plan.consumers_k, plan.consumers_k);
+    queue.add(name, kernel, shape, p, scheduler, multistage::make_layout(problem, plan));
   } else if (plan.kernel == Kernel::kWide) {
     shape.grid = dim3(std::min(scheduler.items, queue.gpu.sms / plan.cluster() * plan.cluster()));
     add_with_heads(wide::make_layout(problem, plan), map_wide(queue, p, scheduler, problem.tma_stores));

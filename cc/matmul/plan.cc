@@ -3,19 +3,20 @@
 
 #include <tuple>
 
-#include "matmul/hopper/cost.h"
+#include "matmul/cost.h"
 #include "matmul/hopper/warpgroup_plan.h"
 #include "matmul/hopper/wide_plan.h"
 #include "matmul/memo.h"
+#include "matmul/portable/multistage_plan.h"
 #include "matmul/portable/warp_plan.h"
 
 namespace jax_nvfp4 {
 namespace {
 
-std::optional<Plan> fastest_with_wgmma(const Problem& problem, const Gpu& gpu, int segments) {
+std::optional<Plan> fastest(const Problem& problem, const Gpu& gpu, int segments) {
   std::optional<Plan> best;
   double least = 0;
-  for (Kernel kernel : {Kernel::kWarpgroup, Kernel::kWide}) {
+  for (Kernel kernel : {Kernel::kMultistage, Kernel::kWarpgroup, Kernel::kWide}) {
     for (const Plan& plan : candidates(problem, gpu, kernel, segments)) {
       const double time = nanoseconds(problem, plan, gpu);
       if (!best || time < least) {
@@ -43,7 +44,7 @@ std::vector<int> tile_ms_for(const Problem& problem, Kernel kernel) {
 
 // TMA is slow at rows that do not exist, so its kernels share the rows evenly among their tiles.
 int rows_per_tile(const Problem& problem, const Plan& plan) {
-  if (plan.kernel == Kernel::kWarp || problem.listed_row_tiles) return plan.tile_m;
+  if (!uses_wgmma(plan.kernel) || problem.listed_row_tiles) return plan.tile_m;
   const int share = ceil_div(problem.m, count_row_tiles(problem, plan));
   const bool multicasts = plan.kernel == Kernel::kWide && plan.cluster_n > 1;
   if (multicasts) return round_up(share, 8 * plan.cluster_n);  // each CTA loads whole swizzles of 8 rows
@@ -59,11 +60,17 @@ ActivationSource activation_source(const Problem& problem, const Plan& plan) {
 
 int threads(const Plan& plan) {
   if (plan.kernel == Kernel::kWarp) return 32 * plan.consumers_n * plan.consumers_k;
+  if (plan.kernel == Kernel::kMultistage) {
+    return 32 * plan.consumers_n * plan.consumers_k * multistage::tiling_of(plan).warps_m();
+  }
   return plan.kernel == Kernel::kWide ? wide::kThreads : warpgroup::threads(plan);
 }
 
 int shared_bytes(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kWarp) return warp::shared_bytes(problem, plan);
+  if (plan.kernel == Kernel::kMultistage) {
+    return plan.consumers_k * multistage::make_layout(problem, plan).pipeline_bytes;
+  }
   if (plan.kernel == Kernel::kWide) return wide::shared_bytes(problem, plan);
   return plan.consumers_k * warpgroup::pipeline_bytes(problem, plan);
 }
@@ -92,7 +99,11 @@ std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kern
   std::vector<Plan> plans;
   if (kernel == Kernel::kWarp) {
     plans = warp::plans(problem, segments);
-  } else if (gpu.wgmma && problem.longest_segment(segments) <= kLongestRun) {
+  } else if (gpu.wgmma != uses_wgmma(kernel) || problem.longest_segment(segments) > kLongestRun) {
+    return {};
+  } else if (kernel == Kernel::kMultistage) {
+    plans = multistage::plans(problem, segments);
+  } else {
     plans = (kernel == Kernel::kWide ? wide::plans : warpgroup::plans)(problem, gpu, segments);
   }
   std::erase_if(plans, [&](const Plan& plan) {
@@ -105,9 +116,9 @@ std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kern
 
 std::optional<Plan> choose_plan(const Problem& problem, const Gpu& gpu, int segments) {
   return memoized(std::tuple(problem, gpu, segments), [&] {
-    if (const auto plan = fastest_with_wgmma(problem, gpu, segments)) return plan;
-    const auto portable = candidates(problem, gpu, Kernel::kWarp, segments);
-    return portable.empty() ? std::nullopt : std::optional(portable[0]);
+    if (const auto plan = fastest(problem, gpu, segments)) return plan;
+    const auto last_resort = candidates(problem, gpu, Kernel::kWarp, segments);
+    return last_resort.empty() ? std::nullopt : std::optional(last_resort[0]);
   });
 }
 

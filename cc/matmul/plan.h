@@ -49,10 +49,12 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-enum class Kernel : int { kWarp, kWarpgroup, kWide };
-constexpr const char* kKernelNames[] = {"warp", "warpgroup", "wide"};
+enum class Kernel : int { kWarp, kMultistage, kWarpgroup, kWide };
+constexpr const char* kKernelNames[] = {"warp", "multistage", "warpgroup", "wide"};
 
-// A *consumer* decodes weights and multiplies: a warpgroup, or in the warp kernel a warp.
+constexpr bool uses_wgmma(Kernel kernel) { return kernel == Kernel::kWarpgroup || kernel == Kernel::kWide; }
+
+// A *consumer* decodes weights and multiplies: a warpgroup, or in the `mma.sync` kernels a warp.
 struct Plan {
   Kernel kernel;
   int segments;              // of K, from `count_segments`
@@ -63,6 +65,7 @@ struct Plan {
   int cluster_k = 1;         // CTAs of a cluster with different segments
   int clusters_n = 0;        // along N
   int stages = 0;            // of the pipeline: chunks in flight
+  int warp_tiles = 0;        // weight tiles of one warp, in the `mma.sync` kernels
   bool makes_terms = false;  // whether the warpgroup kernel splits the activations into terms itself
 
   constexpr int cluster() const { return cluster_n * cluster_k; }

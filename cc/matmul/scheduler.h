@@ -65,23 +65,37 @@ struct TileScheduler {
 
   constexpr int strips_of_item(int item) const { return item < first_halved_item ? 2 : 1; }
 
-  // Tiles go through *bands* of a few row tiles, row tiles fastest, so that those in flight share both their
-  // weights and their activations in L2.
+  // For a kernel with a CTA per tile, in a grid of one dimension.
+  constexpr OutputTile tile_in_order(int tile) const {
+    if (row_tiles == 1) return tile_at(tile, 0);  // a small call cannot spare the divisions
+    const Place place = place_in_order(tile);
+    return tile_at(place.index_n, place.row_tile);
+  }
+
   constexpr OutputTile tile_of_item(int item) const {
-    constexpr int kBand = 12;
     // The cluster's tile, and which half of it this is.
     const int log_cluster = cluster - 1;
     const int halves = std::max(item - first_halved_item, 0) >> log_cluster;
-    const int tile = (std::min(item, first_halved_item) >> log_cluster) + halves / 2;
-    // Its place in its band. The last band may be narrower.
+    const Place place = place_in_order((std::min(item, first_halved_item) >> log_cluster) + halves / 2);
+    // The CTA's strips among the cluster's.
+    const int count = strips_of_item(item), rank_n = item & (cluster_n - 1);
+    return {.row_tile = place.row_tile,
+            .first_strip = (place.index_n * 2 + halves % 2) * cluster_n + rank_n * count,
+            .strips = count};
+  }
+
+  struct Place {
+    int index_n, row_tile;
+  };
+
+  // Tiles go through *bands* of a few row tiles, row tiles fastest, so that those in flight share both their
+  // weights and their activations in L2. The last band may be narrower.
+  constexpr Place place_in_order(int tile) const {
+    constexpr int kBand = 12;
     const int band = tile / (kBand * clusters_n);
     const int in_band = tile - band * kBand * clusters_n;
     const int band_rows = std::min(kBand, row_tiles - band * kBand);
-    // The CTA's strips among the cluster's.
-    const int count = strips_of_item(item), rank_n = item & (cluster_n - 1);
-    return {.row_tile = band * kBand + in_band % band_rows,
-            .first_strip = (in_band / band_rows * 2 + halves % 2) * cluster_n + rank_n * count,
-            .strips = count};
+    return {.index_n = in_band / band_rows, .row_tile = band * kBand + in_band % band_rows};
   }
 };
 

@@ -1,4 +1,4 @@
-#include "matmul/hopper/cost.h"
+#include "matmul/cost.h"
 #include "matmul/hopper/warpgroup_plan.h"
 
 namespace jax_nvfp4 {

@@ -74,8 +74,8 @@ struct Pipeline {
     if (is_clustered()) ptx::cluster_arrive();
   }
 
-  // A consumer's place in the ring, for `multiply_segment`. A chunk comes and goes whole. Every thread releases
-  // it: one lane for its warp would be no faster, and racecheck could not follow that.
+  // A consumer's place in the ring, for `multiply_segment`. A chunk comes and goes whole. Every thread
+  // releases it: one lane for its warp would be no faster, and racecheck could not follow that.
   struct Cursor {
     const Pipeline& pipeline;
     int stage = 0, slot = 0, previous_stage = 0, parity = 0;

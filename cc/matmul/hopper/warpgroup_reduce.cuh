@@ -4,8 +4,8 @@
 // *owners*. Everyone writes each partial sum into its owner's reduction buffer, through distributed shared
 // memory in a cluster. An owner then adds up the segments in order, and finishes its share.
 //
-// Where registers allow, a reduction's addresses are `prepare`d before the main loop. Otherwise `finish` works
-// each out when it is needed.
+// Where registers allow, a reduction's addresses are `prepare`d before the main loop. Otherwise `finish`
+// works each out when it is needed.
 #pragma once
 
 #include "matmul/heads.cuh"
@@ -62,7 +62,8 @@ class FragmentReduction {
   }
 
   // `output` is the lane's first.
-  __device__ __forceinline__ FragmentReduction(const Pipeline& pipeline, const NoHeads&, float rescale, int output)
+  __device__ __forceinline__ FragmentReduction(const Pipeline& pipeline, const NoHeads&, float rescale,
+                                               int output)
       : pipeline_(pipeline), rescale_(rescale), output_(output), first_(pipeline.tile_in_cta() * Fragments) {}
 
   __device__ __forceinline__ void prepare() {
@@ -121,7 +122,8 @@ class FragmentReduction {
     epilogue_ = Epilogue::load(pipeline_.p, rescale_, rows_.weight, output_);
   }
 
-  // It is the least f with (first_ + f) % segments == segment. A multiple of `segments` keeps the number positive.
+  // It is the least f with (first_ + f) % segments == segment. A multiple of `segments` keeps the number
+  // positive.
   __device__ __forceinline__ void prepare_first_owned() {
     const Divisor segments = pipeline_.layout.segments;
     constexpr int kMostInTile = kTilesPerBlock * most_consumers(8) * Fragments;
@@ -229,7 +231,9 @@ class HeadReduction {
 
  private:
   // `fused_qkv` never lists its row tiles.
-  static __device__ RowTile rows_of(const Pipeline& pipeline) { return pipeline.scheduler.dense_rows(pipeline.tile.row_tile); }
+  static __device__ RowTile rows_of(const Pipeline& pipeline) {
+    return pipeline.scheduler.dense_rows(pipeline.tile.row_tile);
+  }
 
   static __device__ int rank_in_cluster(const Pipeline& pipeline) {
     return pipeline.layout.cluster.remainder(blockIdx.x);

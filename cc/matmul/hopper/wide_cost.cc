@@ -1,5 +1,5 @@
 // On the scale of the warpgroup kernel's costs, against which these are ranked.
-#include "matmul/hopper/cost.h"
+#include "matmul/cost.h"
 #include "matmul/hopper/wide_plan.h"
 
 namespace jax_nvfp4 {

@@ -49,9 +49,9 @@ struct Pipeline {
     return layout.cluster_k > 1 ? consumer == rank_in_cluster() : consumer < tile.strips;
   }
 
-  // A box is empty once every consumer thread has arrived, in every CTA that multicasts into it. A warp may have
-  // to arrive for others too: for the idle consumer of a halved tile, or as a storing warp for a consumer. From
-  // now on, this one arrives for so many warps.
+  // A box is empty once every consumer thread has arrived, in every CTA that multicasts into it. A warp may
+  // have to arrive for others too: for the idle consumer of a halved tile, or as a storing warp for a
+  // consumer. From now on, this one arrives for so many warps.
   __device__ void release_as(int warps) {
     arrivals = warps;
     other_empty = ptx::map_to_cta(rank_in_cluster() ^ (scheduler.cluster_n - 1), empty(0));

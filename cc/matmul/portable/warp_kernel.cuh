@@ -8,68 +8,12 @@
 #pragma once
 
 #include "device/pdl.cuh"
+#include "matmul/portable/main_loop.cuh"
 #include "matmul/portable/warp_plan.h"
 #include "matmul/store.cuh"
 #include "matmul/weights.cuh"
 
 namespace jax_nvfp4::warp {
-
-// Until the oldest of the ring's groups of copies has arrived. The instruction takes only a constant.
-__device__ __forceinline__ void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxStages == 3);
-  if (stages == 3) {
-    ptx::cp_async_wait<2>();
-  } else if (stages == 2) {
-    ptx::cp_async_wait<1>();
-  } else {
-    ptx::cp_async_wait<0>();
-  }
-  __syncwarp();
-}
-
-// Adds one chunk's products to `sums`. `lane_rows` are where in the stage the lane points `ldmatrix`.
-template <class Format, int Tiles, int Fragments>
-__device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t stage,
-                                               const uint32_t (&lane_rows)[Fragments]) {
-  constexpr int kTerms = Format::kWeightTerms, kScaleSteps = Format::kScaleSteps;
-  typename Format::Tile packed[Tiles];
-#pragma unroll
-  for (int t = 0; t < Tiles; ++t)
-    packed[t].load(ptx::shared_pointer(stage + t * Format::Tile::kBytes), threadIdx.x);
-
-  uint32_t b[Fragments][4];                       // two steps' worth
-  FragC unscaled[Tiles][kTerms][Fragments] = {};  // for a format that scales sums
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-    for (int f = 0; f < Fragments && step % 2 == 0; ++f)
-      ptx::ldmatrix(b[f], stage + lane_rows[f] + 32 * step);
-#pragma unroll
-    for (int t = 0; t < Tiles; ++t) {
-      FragA a[kTerms];
-      Format::decode(packed[t], step, a);
-#pragma unroll
-      for (int i = 0; i < kTerms * Fragments; ++i) {
-        const int term = i / Fragments, f = i % Fragments;
-        FragC& c = kScaleSteps > 0 ? unscaled[t][term][f] : sums[t][f];
-        ptx::mma<typename Format::Type>(c, a[term], b[f][step % 2 * 2], b[f][step % 2 * 2 + 1]);
-      }
-
-      if constexpr (kScaleSteps > 0) {
-        const bool ends_scale_group = (step + 1) % kScaleSteps == 0;
-        if (!ends_scale_group) continue;
-        float2 factors[kTerms];
-        Format::factors(packed[t], step, factors);
-#pragma unroll
-        for (int i = 0; i < kTerms * Fragments; ++i) {
-          const int term = i / Fragments, f = i % Fragments;
-          add_scaled(sums[t][f], unscaled[t][term][f], factors[term]);
-          unscaled[t][term][f] = {};
-        }
-      }
-    }
-  }
-}
 
 // Launched with a block of (32, segments, strips), and a grid of (CTAs along N, row tiles).
 template <class Format, int TileM>
@@ -159,8 +103,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     FragC sums[kTiles][kFragments] = {};
 #pragma unroll 1
     for (int c = run; c < min(chunks, run + kLongestRun); ++c) {
-      wait_for_oldest_stage(layout.stages);
-      multiply_chunk<Format>(sums, stage, lane_rows);
+      wait_for_copies(layout.stages - 1);
+      __syncwarp();
+      multiply_chunk<Format>(sums, stage, [&](int f) { return stage + lane_rows[f]; }, [] {});
       __syncwarp();
       if (c + layout.stages < chunks) {
         copy_weights(true, stage);

@@ -28,7 +28,8 @@ std::vector<Plan> plans(const Problem& problem, int segments) {
                      .consumers_n = consumers_n,
                      .consumers_k = segments,
                      .clusters_n = ceil_div(problem.n, cta_outputs),
-                     .stages = stages});
+                     .stages = stages,
+                     .warp_tiles = tiles_per_warp(problem.format)});
     }
   }
   return all;

@@ -1,6 +1,6 @@
-// A model of the `wgmma` kernels' time, by which plans are ranked. Pure host code.
+// A model of the matmul kernels' time, by which plans are ranked. Pure host code.
 //
-// Its constants are nanoseconds, fitted to the timings of `benchmarks/sweep.cu` on an H200 so as to rank
+// Its constants are nanoseconds, fitted to the timings of `benchmarks/sweep.cu` on Hopper so as to rank
 // plans rather than to predict them. Fitting them again changes no result.
 #pragma once
 
@@ -18,8 +18,11 @@ int64_t ctas_per_sm(const Problem& problem, const Plan& plan, const Gpu& gpu);
 
 double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu);
 double wide_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu);
+double multistage_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu);
 
+// The warp kernel has no model, since it is only a last resort.
 inline double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
+  if (plan.kernel == Kernel::kMultistage) return multistage_nanoseconds(problem, plan, gpu);
   return (plan.kernel == Kernel::kWide ? wide_nanoseconds : warpgroup_nanoseconds)(problem, plan, gpu);
 }
 

@@ -1,0 +1,77 @@
+// The main loop's body in both `mma.sync` kernels: a warp's products over one chunk.
+#pragma once
+
+#include "matmul/epilogue.cuh"
+#include "matmul/plan.h"
+
+namespace jax_nvfp4 {
+
+constexpr int kMostPendingCopies = 3;
+
+// Until at most `pending` of the thread's groups of copies are in flight. The instruction takes only a
+// constant, so this has one for each number, and predicates them.
+__device__ __forceinline__ void wait_for_copies(int pending) {
+  ptx::cp_async_wait<kMostPendingCopies>();
+  ptx::cp_async_wait_if<2>(pending == 2);
+  ptx::cp_async_wait_if<1>(pending == 1);
+  ptx::cp_async_wait_if<0>(pending == 0);
+}
+
+// MMA steps per read of a warp's packed weights from shared memory: fewer than all, where those would take
+// too many registers.
+constexpr int steps_per_read(FormatTraits format, int tiles) {
+  constexpr int kMostCodeWords = 32;
+  if (format.is_unquantized() && tiles > 1) return 2;
+  return tiles * 2 * format.code_bits < kMostCodeWords || tiles == 1 ? kSteps : kSteps / 2;
+}
+
+// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)`
+// of the row at which the lane points `ldmatrix` for fragment f. `meanwhile` runs while the first reads are
+// on their way.
+template <class Format, int Tiles, int Fragments, class LaneRow, class Meanwhile>
+__device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t weights,
+                                               LaneRow lane_row, Meanwhile meanwhile) {
+  constexpr int kTerms = Format::kWeightTerms, kScaleSteps = Format::kScaleSteps;
+  constexpr int kReadSteps = steps_per_read(kTraitsOf<Format>, Tiles);
+  typename Format::Tile packed[Tiles];
+  uint32_t b[Fragments][4];                       // two steps' worth
+  FragC unscaled[Tiles][kTerms][Fragments] = {};  // for a format that scales sums
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    // The compiler drops the part of a read that is not used before the next.
+#pragma unroll
+    for (int t = 0; t < Tiles && step % kReadSteps == 0; ++t) {
+      packed[t].load(ptx::shared_pointer(weights + t * Format::Tile::kBytes), threadIdx.x);
+    }
+#pragma unroll
+    for (int f = 0; f < Fragments && step % 2 == 0; ++f) ptx::ldmatrix(b[f], lane_row(f) + 32 * step);
+    if (step == 0) meanwhile();
+
+#pragma unroll
+    for (int t = 0; t < Tiles; ++t) {
+      FragA a[kTerms];
+      Format::decode(packed[t], step, a);
+#pragma unroll
+      for (int i = 0; i < kTerms * Fragments; ++i) {
+        const int term = i / Fragments, f = i % Fragments;
+        FragC& c = kScaleSteps > 0 ? unscaled[t][term][f] : sums[t][f];
+        ptx::mma<typename Format::Type>(c, a[term], b[f][step % 2 * 2], b[f][step % 2 * 2 + 1]);
+      }
+
+      if constexpr (kScaleSteps > 0) {
+        const bool ends_scale_group = (step + 1) % kScaleSteps == 0;
+        if (!ends_scale_group) continue;
+        float2 factors[kTerms];
+        Format::factors(packed[t], step, factors);
+#pragma unroll
+        for (int i = 0; i < kTerms * Fragments; ++i) {
+          const int term = i / Fragments, f = i % Fragments;
+          add_scaled(sums[t][f], unscaled[t][term][f], factors[term]);
+          unscaled[t][term][f] = {};
+        }
+      }
+    }
+  }
+}
+
+}  // namespace jax_nvfp4

@@ -1,0 +1,63 @@
+// The multistage kernel's sizes and plans: what the host and `multistage_kernel.cuh` agree on.
+#pragma once
+
+#include "device/divisor.h"
+#include "matmul/plan.h"
+
+namespace jax_nvfp4::multistage {
+
+constexpr int kMaxStages = 5;
+
+// What a kernel is compiled for: a CTA's rows, and the weight tiles of each warp.
+struct Tiling {
+  int tile_m, warp_tiles;
+
+  constexpr int warps_m() const { return tile_m > 64 ? 2 : 1; }       // that share a strip
+  constexpr int fragments() const { return tile_m / warps_m() / 8; }  // of a warp, along M
+
+  // Of the copies of one chunk's rows, in which every warp takes two. It asks for a warp per 32 rows.
+  constexpr int most_turns() const { return std::min(tile_m / 2, 16); }
+
+  // What the register file allows a CTA.
+  constexpr int most_warps(FormatTraits format) const {
+    const int sets = format.scales_sums() ? 1 + format.weight_terms : 1;
+    const int sums = sets * warp_tiles * fragments();
+    if (sums <= 8) return 16;
+    return sums <= 16 ? 12 : 8;
+  }
+};
+
+constexpr Tiling kTilings[] = {{8, 1}, {16, 1}, {16, 2}, {32, 2}, {64, 2}, {64, 4}, {128, 2}, {128, 4}};
+
+// Each tiling costs build time in every format.
+constexpr bool is_built(Tiling tiling, FormatTraits format) {
+  if (tiling.warp_tiles == 1 || tiling.tile_m == 32) return true;
+  // Partial sums leave no registers for the largest.
+  if (format.scales_sums()) return tiling.tile_m == 64 && tiling.warp_tiles == 2 && format.weight_terms == 1;
+  // Tiles of 128 rows halve the loads of weights, which pays only where those outweigh the activations.
+  if (format.is_unquantized()) return tiling.tile_m == 128 || (tiling.tile_m == 64 && tiling.warp_tiles == 2);
+  return tiling.tile_m <= 64;
+}
+
+// A plan, as the kernel reads it.
+struct Layout {
+  Partition segment_chunks;
+  int segments_per_pipeline;  // all of them, or one
+  int chunks;                 // of all of K
+  int last_strip;
+  int stages;
+  int weight_bytes;  // of a stage, where its activations follow
+  int stage_bytes, pipeline_bytes;
+  int turns;  // see `Loader`
+  Divisor rows_per_turn;
+  int64_t inputs_per_turn;
+};
+
+Layout make_layout(const Problem& problem, const Plan& plan);
+std::vector<Plan> plans(const Problem& problem, int segments);
+
+constexpr Tiling tiling_of(const Plan& plan) {
+  return {.tile_m = plan.tile_m, .warp_tiles = plan.warp_tiles};
+}
+
+}  // namespace jax_nvfp4::multistage
