@@ -9,7 +9,8 @@
 //
 // Plans with the same segments must agree bit for bit, and the first of them must agree with the host's
 // decoder. A grouped GEMM must agree with a dense product for each group. With --check it times nothing and
-// allocates nothing spare, which suits compute-sanitizer. With --chosen it runs only the chosen plan.
+// allocates nothing spare, which suits compute-sanitizer. With --chosen it runs only the chosen plan,
+// and with --99kb it keeps to a GeForce's shared memory.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -166,7 +167,6 @@ class Sweep {
     splits.insert(chosen.segments);
     for (int segments : splits) {
       if (segments > problem.chunks()) continue;
-
       for (Kernel kernel : {Kernel::kWarp, Kernel::kMultistage, Kernel::kWarpgroup, Kernel::kWide}) {
         for (const Plan& plan : candidates(problem, gpu_, kernel, segments)) {
           if (!options_.timed || !is_hopeless(problem, plan, chosen)) wrong += !measure(problem, plan, false);
@@ -347,8 +347,9 @@ class Sweep {
 int main(int argc, char** argv) try {
   std::set<std::string> flags(argv + 1, argv + argc);
   const Options options = {.timed = !flags.erase("--check"), .only_chosen = flags.erase("--chosen") > 0};
+  if (flags.erase("--99kb")) limit_gpu({.sms = INT32_MAX, .shared_bytes = 101376, .dependent_launch = true});
   if (!flags.empty())
-    throw std::invalid_argument("unknown flag " + *flags.begin() + "; use --check or --chosen");
+    throw std::invalid_argument("unknown flag " + *flags.begin() + "; use --check, --chosen or --99kb");
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   std::puts(

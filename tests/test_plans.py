@@ -14,6 +14,7 @@ native = pytest.importorskip("jax_nvfp4._native", reason="this install is the re
 
 GPUS = dry_run.GPUS | {
     "H100 PCIe": H100 | {"sms": 114},
+    "GB10": dry_run.GPUS["RTX 5090"] | {"sms": 48},
     "a slice with no clusters": H100 | {"sms": 8, "max_cluster": 1},
 }
 
@@ -26,9 +27,11 @@ def random_shapes(count, most_log_n=18):
 def assert_fits(plan, gpu, n, k):
     assert plan["built"] and plan["shared_bytes"] <= gpu["shared_bytes"]
     assert plan["cluster_n"] * plan["cluster_k"] <= gpu["max_cluster"]
-    if plan["kernel"] == "warp":
-        assert 1 <= plan["stages"] <= 3 and plan["threads"] <= 512
-        assert n <= plan["clusters_n"] * plan["consumers_n"] * 32
+    if plan["kernel"] in ("warp", "multistage"):
+        assert 1 <= plan["stages"] <= 5 and plan["threads"] <= 512
+        assert n <= plan["clusters_n"] * plan["consumers_n"] * 16 * plan["warp_tiles"]
+        assert plan["consumers_k"] in (1, plan["segments"])
+        assert plan["kernel"] == "warp" or (not gpu["wgmma"] and plan["stages"] > 1 and k <= plan["segments"] * 8192)
         return
     assert gpu["wgmma"] and 2 <= plan["stages"] <= 8 and k <= plan["segments"] * 8192
     assert plan["clusters_n"] <= -(-n // 64) <= plan["clusters_n"] * plan["cluster_n"] * plan["consumers_n"]
@@ -63,7 +66,7 @@ def test_fused_qkv_is_one_launch_on_hopper(format, head_dim):
 
 def weights_by_result(plan, rows, n):
     """`[rows, N]`: the index of the weight that computes each result. None may be computed twice."""
-    strip = 32 if plan["kernel"] == "warp" else 64  # outputs, for NVFP4
+    strip = 16 * plan["warp_tiles"] or 64  # outputs
     found = np.full((rows, n), -1)
     for first, end, weight, first_strip, strips in plan["tiles"]:
         assert 0 < end - first <= plan["tile_m"] and end <= rows and strips <= plan["consumers_n"]
@@ -98,6 +101,16 @@ def test_the_invariance_tests_cross_every_kernel_on_hopper():
     assert {plan["kernel"] for plan in plans} == {"warp", "warpgroup", "wide"}
     assert any(plan["kernel"] == "wide" and plan["segments"] > 2 for plan in plans)
     assert any(1 < plan["consumers_k"] < plan["segments"] for plan in plans)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "GB10"])
+def test_the_invariance_tests_cross_every_way_of_the_portable_kernels(gpu):
+    cases = itertools.product(test_invariance.SHAPES, (*test_invariance.COUNTS, test_invariance.MOST_ROWS))
+    plans = [native.plan("nvfp4", "bfloat16", rows, n, k, GPUS[gpu]) for (k, n), rows in cases]
+    assert {plan["kernel"] for plan in plans} == {"warp", "multistage"}
+    split = [plan for plan in plans if plan["kernel"] == "multistage" and plan["segments"] > 1]
+    assert {plan["consumers_k"] > 1 for plan in split} == {False, True}
+    assert {plan["tile_m"] for plan in split} == {8, 16, 32, 64}
 
 
 def test_the_prefill_tests_cross_every_way_of_the_wide_kernel():

@@ -55,7 +55,8 @@ def test_both_sides_of_every_switch(format, n):
 
     def way(rows):
         plan = native.plan(format, "bfloat16", rows, n, k, gpu)
-        return [plan[key] for key in ("kernel", "tile_m", "cluster_k", "cluster_n", "halved")]
+        in_turn = plan["kernel"] == "multistage" and plan["consumers_k"] == 1
+        return [in_turn, *(plan[key] for key in ("kernel", "tile_m", "warp_tiles", "cluster_k", "cluster_n", "halved"))]
 
     w, x = random_weight(format, k, n)[0], activations((most, k))
     whole = bits(matmul(x, w))

@@ -32,8 +32,8 @@ def at(name, offset):
         ("H100", 3, "matmul_warpgroup"),
         ("H100", 4096, "matmul_wide"),
         ("MIG slice", 3, "matmul_warpgroup"),
-        ("A100", 3, "matmul_warp"),
-        ("RTX 5090", 4096, "matmul_warp"),
+        ("A100", 3, "matmul_multistage"),
+        ("RTX 5090", 4096, "matmul_multistage"),
     ],
 )
 def test_matmul(gpu, rows, kernel):

@@ -1,6 +1,18 @@
 #include "matmul/portable/multistage_plan.h"
 
+#include <set>
+
 namespace jax_nvfp4::multistage {
+namespace {
+
+constexpr int kFewestWarps = 4;  // one for each scheduler of an SM
+
+// A tile is more than half full, and is no small share of the rows unless it is large.
+bool suits_rows(Tiling tiling, int m) {
+  return tiling.tile_m < 2 * std::max(m, 8) && tiling.tile_m >= std::min(m / 4, 32);
+}
+
+}  // namespace
 
 Layout make_layout(const Problem& problem, const Plan& plan) {
   const int weight_bytes = plan.consumers_n * plan.warp_tiles * problem.format.tile_bytes;
@@ -25,16 +37,13 @@ std::vector<Plan> plans(const Problem& problem, int segments) {
   std::vector<Plan> all;
   if (problem.head_dim) return all;
   for (const Tiling& tiling : kTilings) {
-    if (!is_built(tiling, problem.format)) continue;
-    if (tiling.tile_m >= 2 * std::max(problem.m, 8) || tiling.tile_m < std::min(problem.m / 4, 32)) continue;
-    if (problem.m <= 16 && tiling.tile_m < problem.m) continue;
-    for (int consumers_k : {1, segments}) {
+    if (!is_built(tiling, problem.format) || !suits_rows(tiling, problem.m)) continue;
+    for (int consumers_k : std::set{1, segments}) {
       for (int consumers_n : {1, 2, 3, 4, 6, 8, 12, 16}) {
-        const int warps = consumers_n * consumers_k * tiling.warps_m();
-        if (warps > tiling.most_warps(problem.format) || warps < 4 ||
-            2 * consumers_n * tiling.warps_m() * tiling.most_turns() < tiling.tile_m)
-          continue;
-        for (int stages : {2, 3, 5}) {
+        const int pipeline_warps = consumers_n * tiling.warps_m(), warps = pipeline_warps * consumers_k;
+        const bool can_copy_rows = 2 * pipeline_warps * tiling.most_turns() >= tiling.tile_m;
+        if (warps < kFewestWarps || warps > tiling.most_warps(problem.format) || !can_copy_rows) continue;
+        for (int stages : {2, 3, kMaxStages}) {
           all.push_back({.kernel = Kernel::kMultistage,
                          .segments = segments,
                          .tile_m = tiling.tile_m,
@@ -45,7 +54,6 @@ std::vector<Plan> plans(const Problem& problem, int segments) {
                          .warp_tiles = tiling.warp_tiles});
         }
       }
-      if (segments == 1) break;
     }
   }
   return all;
