@@ -1,5 +1,5 @@
-// Fitted to a build for `90` on an H100, with all of its shared memory and with 99 KB. Other GPUs enter by their
-// SMs and their shared memory alone.
+// Fitted to a build for `90` on an H100, with all of its shared memory and with 99 KB. Other GPUs enter by
+// their SMs and their shared memory alone.
 #include "matmul/cost.h"
 #include "matmul/portable/multistage_plan.h"
 
@@ -13,7 +13,7 @@ constexpr double kDecodeVerbatim = 11.9;
 constexpr double kScaleSums = 10.8;  // a fragment of partial sums
 constexpr double kPerCopy = 1.51;
 constexpr double kPerFragment = 32.7;  // of activations
-constexpr double kPerMma = 12.1;  // the eight of one fragment of sums
+constexpr double kPerMma = 12.1;       // the eight of one fragment of sums
 
 // The same chunk's own time, however idle its SM is: a factor, and what the meeting adds.
 constexpr double kAlone = 1.34;
@@ -21,8 +21,8 @@ constexpr double kStall = 236;
 
 // Memory.
 constexpr double kLatency = 1470;
-constexpr double kLateChunk = 79.3;  // the odd one, which a deeper pipeline hides
-constexpr double kPerSmKilobyte = 20.3;  // into one SM
+constexpr double kLateChunk = 79.3;       // the odd one, which a deeper pipeline hides
+constexpr double kPerSmKilobyte = 20.3;   // into one SM
 constexpr double kPerL2Kilobyte = 0.102;  // with 132 SMs
 constexpr double kPerDramKilobyte = 0.161;
 
@@ -30,10 +30,10 @@ constexpr double kPerDramKilobyte = 0.161;
 constexpr double kLaunch = 890;
 constexpr double kPerCta = 544;
 constexpr double kPerFirstKilobyte = 7.56;  // of the first loads, which delay each other
-constexpr double kStore = 16.2;  // a fragment
-constexpr double kReduce = 1340;  // the same, from several pipelines
-constexpr double kSegment = 15.3;  // the same, to and from the running total
-constexpr double kExposed = 0.141;  // the share of all this that another CTA on the SM does not hide
+constexpr double kStore = 16.2;             // a fragment
+constexpr double kReduce = 1340;            // the same, from several pipelines
+constexpr double kSegment = 15.3;           // the same, to and from the running total
+constexpr double kExposed = 0.141;          // the share of all this that another CTA on the SM does not hide
 
 constexpr int kSchedulers = 4;  // of an SM
 
@@ -91,7 +91,8 @@ double multistage_nanoseconds(const Problem& problem, const Plan& plan, const Gp
   });
 
   // A CTA's start and end.
-  const double finish = plan.consumers_k > 1 ? kReduce / plan.consumers_k : kStore + (plan.segments - 1) * kSegment;
+  const double finish =
+      plan.consumers_k > 1 ? kReduce / plan.consumers_k : kStore + (plan.segments - 1) * kSegment;
   const double ends = kPerCta + sums * finish * ceil_div(warps, kSchedulers) +
                       resident * plan.consumers_k * in_flight * stage_kilobytes * kPerFirstKilobyte;
   const double exposed_ends = resident == 1 ? ctas : 1 + (ctas - 1) * kExposed / resident;
