@@ -43,6 +43,7 @@ MOST_ROWS = 8192  # up to which switches between kernels are timed
 GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
 SUITES = ("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches", "gemv", "qkv", "attention", "quantize")
+PORTABLE = "portable"  # the suite of Hopper with a build for 90; the others are of a card's own kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +100,7 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
     for shape in ((64, 1024, 1), (1, 32768, 1), (1, 1024, 1), (1, 4096, 4096)):
         yield Cell("attention", "fp8", *shape, peers=("cudnn",))
     yield from (Cell("quantize", method, *SHAPES["8b.gate_up"], 1) for method in ("absmax", "search"))
+    for n, k in SHAPES.values():
+        for rows in (*ROWS, *PREFILL_ROWS):
+            yield Cell(PORTABLE, "nvfp4", n, k, rows, peers=("ours_99kb", "humming_mma"))
+        yield from (Cell(PORTABLE, format, n, k, 2048) for format in ("Q4_K", "bf16"))

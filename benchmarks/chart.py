@@ -20,12 +20,14 @@ def draw(results: dict[str, Any], path: Path) -> None:
         "cublas": ("cuBLAS bf16", "#777777"),
         "jax": ("plain JAX", "#c4c4c4"),
     }
+    series = {key: style for key, style in series.items() if any(key in row for row in rows)}
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     for axes, count in zip(figure.subplots(1, 3, sharey=True), (1, 16, 64), strict=True):
         cells = [row for row in rows if row["rows"] == count]
         for i, (key, (label, colour)) in enumerate(series.items()):
             shares = [100 * cell["floor"] / cell.get(key, math.nan) for cell in cells]
-            axes.bar([j + 0.21 * (i - 1.5) for j in range(len(cells))], shares, 0.21, label=label, color=colour)
+            offset = 0.21 * (i - (len(series) - 1) / 2)
+            axes.bar([j + offset for j in range(len(cells))], shares, 0.21, label=label, color=colour)
         axes.set_xticks(range(len(cells)), [NAMES[cell["n"], cell["k"]] for cell in cells], rotation=35, ha="right")
         axes.set(title=f"{count} row{'s' * (count > 1)}", ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)

@@ -168,7 +168,7 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 9)
         raise RuntimeError("the profiler saw no kernels; on a GPU it needs CUPTI")
 
     names = [found[0] if (found := re.search(r"[a-z_]+_kernel", name)) else "XLA and copies" for *_, name in events]
-    products = [i for i, name in enumerate(names) if name in ("warp_kernel", "warpgroup_kernel", "wide_kernel")]
+    products = [i for i, name in enumerate(names) if re.fullmatch("(warp|multistage|warpgroup|wide)_kernel", name)]
     roles = (["qkv", "o", "gate_up", "down"] * shape.layers + ["head"]) * steps
     if len(products) == len(roles):
         for i, role in zip(products, roles, strict=True):

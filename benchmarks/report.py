@@ -5,17 +5,21 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cells import MOST_ROWS, PREFILL_ROWS, ROWS, SHAPES
+from cells import MOST_ROWS, PORTABLE, PREFILL_ROWS, ROWS, SHAPES
 
 Row = dict[str, Any]
 NAMES = {shape: name for name, shape in SHAPES.items()}
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Leaves out a column that is all blank, such as that of a peer which was not measured."""
+
     def text(value: object) -> str:
         return f"{value:.2f}" if isinstance(value, float) else str(value)
 
-    return "\n".join("| " + " | ".join(map(text, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+    filled = [i for i in range(len(header)) if any(row[i] != "" for row in rows)]
+    lines = [header, ["---"] * len(header), *rows] if rows else []
+    return "\n".join("| " + " | ".join(text(line[i]) for i in filled) + " |" for line in lines)
 
 
 def _shape(row: Row) -> str:
@@ -52,9 +56,13 @@ def _speedups(rows: list[Row], peer: str, count: int) -> list[float]:
     return [row[peer] / row["ours"] for row in rows if row["rows"] == count and peer in row]
 
 
-def _against_humming(rows: list[Row], counts: Sequence[int]) -> Iterator[str]:
-    if "humming" in rows[0]:
-        speedups = {count: _speedups(rows, "humming", count) for count in counts}
+def _has(rows: list[Row], peer: str) -> bool:
+    return all(peer in row for row in rows)
+
+
+def _against_humming(rows: list[Row], counts: Sequence[int], peer: str = "humming") -> Iterator[str]:
+    if _has(rows, peer):
+        speedups = {count: _speedups(rows, peer, count) for count in counts}
         yield _table(
             ["Rows", "Humming's time over ours, geometric mean", "Worst shape"],
             [[count, statistics.geometric_mean(own), min(own)] for count, own in speedups.items()],
@@ -86,7 +94,7 @@ def _gguf(rows: list[Row]) -> Iterator[str]:
 def _sixteen_bit(rows: list[Row]) -> Iterator[str]:
     yield "## 16-bit weights"
     yield "With bf16 activations, for which f16 weights take two terms. cuBLAS has bf16 weights throughout."
-    if "cublas" in rows[0]:
+    if _has(rows, "cublas"):
         lines = []
         for format in ("bf16", "f16"):
             own = [row for row in rows if row["format"] == format]
@@ -141,10 +149,12 @@ def _qkv(rows: list[Row]) -> Iterator[str]:
         ratios = [_ratio(row["ours"], row.get(peer)) for peer in ("cublas", "jax")]
         lines.append([*_figures(row, "rows", "floor", "ours", "cublas", "jax"), *ratios])
     yield _table(["Rows", "Floor", "Ours, f16", "cuBLAS", "Plain JAX", "Ours over cuBLAS", "Over plain JAX"], lines)
-    yield _table(
-        ["Rows", "Ours, NVFP4", "Our `matmul`", "Difference"],
-        [[row["rows"], row["ours"], row["matmul"], row["ours"] - row["matmul"]] for row in rows if "matmul" in row],
-    )
+    lines = [
+        [*_figures(row, "rows", "ours", "matmul"), row["ours"] - row["matmul"] if "matmul" in row else ""]
+        for row in rows
+        if row["format"] == "nvfp4"
+    ]
+    yield _table(["Rows", "Ours, NVFP4", "Our `matmul`", "Difference"], lines)
 
 
 def _attention(rows: list[Row]) -> Iterator[str]:
@@ -154,14 +164,36 @@ def _attention(rows: list[Row]) -> Iterator[str]:
         "[The manual](../../docs/performance.md#attentions-peers) has more peers."
     )
     columns = {"n": "Sequences", "k": "Context", "rows": "Queries", "floor": "Floor", "ours": "Ours"}
-    if "cudnn" in rows[0]:
-        columns["cudnn"] = "cuDNN"
+    columns["cudnn"] = "cuDNN"
     yield _table(list(columns.values()), [_figures(row, *columns) for row in rows])
 
 
 def _quantize(rows: list[Row]) -> Iterator[str]:
     yield "## Quantizing a bf16 matrix"
     yield _table(["N x K", "Method", "Milliseconds"], [[_shape(row), row["format"], row["ours"] / 1e3] for row in rows])
+
+
+def _portable(rows: list[Row]) -> Iterator[str]:
+    yield "## The portable kernels"
+    yield "A build for `90`, with NVFP4 weights. Humming has its `mma.sync` kernels and its tuning for sm_80."
+    nvfp4, counts = [row for row in rows if row["format"] == "nvfp4"], (*ROWS, *PREFILL_ROWS)
+    yield from _against_humming(nvfp4, counts, "humming_mma")
+    if _has(nvfp4, "ours_99kb"):
+        slowdowns = {count: _speedups(nvfp4, "ours_99kb", count) for count in counts}
+        yield _table(
+            ["Rows", "Our time with 99 KB of shared memory over that with all, geometric mean", "Worst shape"],
+            [[count, statistics.geometric_mean(own), max(own)] for count, own in slowdowns.items()],
+        )
+    times = {(row["format"], row["n"], row["k"]): row["ours"] for row in rows if row["rows"] == 2048}
+    lines = []
+    for row in (row for row in nvfp4 if row["rows"] == 2048):
+        others = [times[format, row["n"], row["k"]] for format in ("Q4_K", "bf16")]
+        lines.append([_shape(row), row["ours"], *others, *(time / row["ours"] for time in others)])
+    yield _table(["N x K, at 2,048 rows", "NVFP4", "Q4_K", "bf16", "Q4_K over NVFP4", "bf16 over NVFP4"], lines)
+    yield _table(
+        ["N x K", "Rows", "Floor", "Ours", "With 99 KB", "Humming"],
+        [[_shape(row), *_figures(row, "rows", "floor", "ours", "ours_99kb", "humming_mma")] for row in nvfp4],
+    )
 
 
 def _model(figures: dict[str, Any]) -> Iterator[str]:
@@ -203,11 +235,12 @@ SECTIONS = {
     "qkv": _qkv,
     "attention": _attention,
     "quantize": _quantize,
+    PORTABLE: _portable,
 }
 
 
 def tables(results: dict[str, Any]) -> str:
-    """The page of results, from whole suites."""
+    """One card's part of the page of results, from whole suites."""
     parts = [
         f"# {results['card']}",
         f"Written by `benchmarks/run.py`, with jax {results['jax']}. In its last run the card read "
@@ -221,6 +254,19 @@ def tables(results: dict[str, Any]) -> str:
     if "model" in results:
         parts += _model(results["model"])
     return "\n\n".join(parts) + "\n"
+
+
+def in_order(cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The cards that have any figures. The first is the chart's: it has the most of the NVFP4 suite and its peers."""
+
+    def fullness(results: dict[str, Any]) -> tuple[int, int]:
+        return sum(len(row) for row in results["cells"] if row["suite"] == "nvfp4"), len(results["cells"])
+
+    return sorted((results for results in cards if results["cells"] or "model" in results), key=fullness, reverse=True)
+
+
+def page(cards: list[dict[str, Any]]) -> str:
+    return "\n".join(map(tables, in_order(cards)))
 
 
 def listing(rows: list[Row]) -> str:

@@ -1,14 +1,16 @@
 """Times jax_nvfp4 beside the floor and its peers, prints the tables, and saves them with the README's chart."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -18,17 +20,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs m
 
 import jax
 import report
-from cells import SUITES, Cell, cells
+from cells import PORTABLE, SUITES, Cell, cells
 from chart import draw
 from method import Program
 from report import Row
-from with_jax import compile_program
+from with_jax import compile_program, forget_lowerings
 from workloads import least_work
 
-from jax_nvfp4._base import extension
+from jax_nvfp4._base import extension, gpus
 
-TORCH_PEERS = ("humming", "cublas", "cudnn")
-PEERS = (*TORCH_PEERS, "jax", "matmul")
+HUMMINGS = ("humming", "humming_mma")
+TORCH_PEERS = (*HUMMINGS, "cublas", "cudnn")
+PEERS = (*TORCH_PEERS, "jax", "matmul", "ours_99kb")
 Compiled = dict[tuple[Cell, str], Future[Callable[[], Program]]]
 
 
@@ -39,13 +42,28 @@ def _with_torch() -> ModuleType:
 
 def compile_all(chosen: list[Cell]) -> Compiled:
     """All compiling comes first, so that the host is quiet while the clock runs. Small weights take the longest."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return {
-            (cell, name): pool.submit(compile_program, cell, name)
-            for cell in sorted(chosen, key=lambda cell: least_work(cell)[0])
-            for name in ("ours", *cell.peers)
-            if name not in TORCH_PEERS
-        }
+    programs = [(cell, name) for cell in chosen for name in ("ours", *cell.peers) if name not in TORCH_PEERS]
+    programs.sort(key=lambda pair: (pair[1] == "ours_99kb", least_work(pair[0])[0]))  # it reuses our lowering
+    builds = []
+    for name in HUMMINGS:
+        if own := [cell for cell in chosen if name in cell.peers]:
+            builds += _with_torch().humming_builds(own, mma=name == "humming_mma")
+    with ThreadPoolExecutor(os.cpu_count()) as pool, ThreadPoolExecutor(os.cpu_count()) as builders:
+        compiled = {program: pool.submit(compile_program, *program) for program in programs}
+        list(builders.map(lambda build: build(), builds))  # meanwhile, since lowering keeps to one core
+    forget_lowerings()
+    return compiled
+
+
+@contextlib.contextmanager
+def _least_shared_memory() -> Iterator[None]:
+    native = extension.load()
+    before = {key: native.gpu()[key] for key in ("sms", "shared_bytes", "dependent_launch")}
+    native.limit_gpu(**before | {"shared_bytes": gpus.LEAST_SHARED_BYTES})
+    try:
+        yield
+    finally:
+        native.limit_gpu(**before)
 
 
 def measure(cell: Cell, compiled: Compiled, limits: dict[str, float]) -> Row:
@@ -56,7 +74,8 @@ def measure(cell: Cell, compiled: Compiled, limits: dict[str, float]) -> Row:
     for name in ("ours", *cell.peers):
         _say(f" {name}")
         program = getattr(_with_torch(), name)(cell) if name in TORCH_PEERS else compiled.pop((cell, name)).result()()
-        times[name] = program.microseconds()
+        with _least_shared_memory() if name == "ours_99kb" else contextlib.nullcontext():
+            times[name] = program.microseconds()
         del program
         _say(f" {times[name]:.2f}")
     _say("\n")
@@ -74,6 +93,11 @@ def save(results: dict[str, Any], path: Path) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results | {"cells": "CELLS"}).replace('"CELLS"', f"[\n{rows}\n]") + "\n")
     partial.replace(path)
+
+
+def file_name(card: str) -> str:
+    """Such as h200.json. Each card has its own, so that measuring one loses nothing of another."""
+    return "-".join(re.findall(r"[a-z0-9]+", card.lower().removeprefix("nvidia"))) + ".json"
 
 
 def saved(path: Path) -> dict[str, Any] | None:
@@ -129,7 +153,7 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
     start = time.perf_counter()
     compiled = compile_all([cell for cell in chosen if not _among(unfinished, cell)])
     _say(f"compiling: {time.perf_counter() - start:.0f} s\n")
-    for suite in (suite for suite in suites if suite in SUITES):
+    for suite in (suite for suite in suites if suite != "model"):
         start = time.perf_counter()
         own = [cell for cell in chosen if cell.suite == suite]
         for cell in own:
@@ -164,38 +188,72 @@ def narrow(chosen: list[Cell], formats: list[str] | None, rows: list[int] | None
     return chosen
 
 
+def _is_hopper() -> bool:
+    return jax.devices()[0].compute_capability == "9.0"
+
+
+def suites_to_run(named: list[str] | None, saves: bool) -> list[str]:
+    """Saved figures are of a card's own kernels, but for the portable suite's. A trial can time any build."""
+    gpu = extension.load().gpu()
+    stands_in = _is_hopper() and not gpu["wgmma"]
+    suites = named or ([PORTABLE] if stands_in else [*SUITES, "model"])
+    if PORTABLE in suites and not (stands_in and (gpu["dependent_launch"] or not saves)):
+        raise ValueError("the portable suite needs an H100 or H200, and a build with JAX_NVFP4_ARCHITECTURES=90")
+    if stands_in and saves and (others := [suite for suite in suites if suite != PORTABLE]):
+        raise ValueError(
+            f"this build lacks Hopper's tuned kernels, so its {others[0]} suite would pass for theirs; "
+            "build for 90a, or make it a trial with --formats, --rows or --plan-for"
+        )
+    return suites
+
+
+def write_report(folder: Path) -> None:
+    cards = report.in_order([json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))])
+    if not cards:
+        raise SystemExit(f"{folder} has no results")
+    text = report.page(cards)
+    print(text)
+    (folder / "README.md").write_text(text)
+    draw(cards[0], folder / "nvfp4.png")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model"), help="by default, all")
+    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model", PORTABLE), help="default: all that fit")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--formats", nargs="+", help="a trial: time only these formats, and save nothing")
     parser.add_argument("--rows", nargs="+", type=int, help="a trial: time only these row counts, and save nothing")
+    parser.add_argument("--plan-for", type=gpus.spelled, choices=gpus.LIMITS, help="a trial: that GPU's launch plans")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--resume", action="store_true", help="keep the cells of a suite that was interrupted")
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")
     options = parser.parse_args(arguments)
-    path, is_trial = options.out / "results.json", options.formats or options.rows
+    is_trial = options.formats or options.rows or options.plan_for
     if is_trial and (options.report or options.resume or "model" in (options.suites or ())):
-        parser.error("--formats and --rows time cells and save nothing, so they take no --report, --resume or model")
-    if not options.report and jax.default_backend() != "gpu":
+        parser.error("--formats, --rows and --plan-for save nothing, so they take no --report, --resume or model")
+    if options.report:
+        write_report(options.out)
+        return
+    if jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU")
 
-    suites = options.suites or [*SUITES, "model"]
+    if options.plan_for:
+        gpus.plan_for(options.plan_for)
+    try:
+        suites = suites_to_run(options.suites, saves=not is_trial)
+        chosen = narrow(choose(suites, options.peers), options.formats, options.rows) if is_trial else []
+    except ValueError as error:
+        parser.error(str(error))
+    if set(HUMMINGS) <= {peer for cell in chosen for peer in cell.peers}:
+        parser.error("Humming caches its choice of kernel, so --peers must leave out humming or humming_mma")
+
+    path = options.out / file_name(jax.devices()[0].device_kind)
     if is_trial:
-        try:
-            chosen = narrow(choose(suites, options.peers), options.formats, options.rows)
-        except ValueError as error:
-            parser.error(str(error))
         print(report.listing(trial(path, chosen)))
         return
-    if not options.report:
-        options.out.mkdir(parents=True, exist_ok=True)
-        update(path, suites, options.peers, options.resume)
-    results = json.loads(path.read_text())
-    text = report.tables(results)
-    print(text)
-    (options.out / "README.md").write_text(text)
-    draw(results, options.out / "nvfp4.png")
+    options.out.mkdir(parents=True, exist_ok=True)
+    update(path, suites, options.peers, options.resume)
+    write_report(options.out)
 
 
 if __name__ == "__main__":

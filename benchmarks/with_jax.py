@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from cells import Cell
 from method import Program, copies, walks
-from workloads import workload
+from workloads import Workload, workload
 
 
-def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
-    """Compiles now. The function that it returns allocates the operand's copies."""
+@functools.cache
+def _lower(cell: Cell, contender: str) -> tuple[jax.stages.Lowered, Workload, int, int]:
+    """The program, its workload, its walks, and the copies of the operand in a walk."""
     work = workload(cell, contender)
     count = copies(sum(leaf.nbytes for leaf in jax.tree.leaves(work.operand)))
     # Plain JAX is slow enough for one walk, in which XLA also cannot share a dequantized weight.
@@ -37,7 +38,15 @@ def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
             samples += some
         return jnp.concatenate(samples).sum(), state
 
-    compiled = whole.lower([work.inputs] * passes, [work.operand] * count, work.state).compile()
+    return whole.lower([work.inputs] * passes, [work.operand] * count, work.state), work, passes, count
+
+
+def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
+    """Compiles now. The function that it returns allocates the operand's copies."""
+    lowered, work, passes, count = _lower(cell, contender.removesuffix("_99kb"))
+    # An executable keeps the launches of its first runs in a CUDA graph, so other plans need another. JAX makes one
+    # for any option, even one that has its default value.
+    compiled = lowered.compile({"xla_embed_ir_in_executable": False} if contender == "ours_99kb" else None)
 
     def load() -> Program:
         inputs, operands, state = jax.device_put(
@@ -52,3 +61,8 @@ def compile_program(cell: Cell, contender: str) -> Callable[[], Program]:
         return Program(dispatch, jax.block_until_ready, passes * count)
 
     return load
+
+
+def forget_lowerings() -> None:
+    """Lets each workload's arrays go once its program has been timed."""
+    _lower.cache_clear()

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,8 +36,8 @@ def cublas(cell: Cell) -> Program:
     return _walk(cell, [functools.partial(torch.nn.functional.linear, weight=one) for one in dense])
 
 
-@functools.lru_cache(maxsize=1)
-def _humming_layers(n: int, k: int) -> list[torch.nn.Module]:
+@functools.cache
+def _humming_layer(n: int, k: int) -> torch.nn.Module:
     from humming.layer import HummingLayer
 
     config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
@@ -44,11 +46,56 @@ def _humming_layers(n: int, k: int) -> list[torch.nn.Module]:
     layer.weight_scale.view(torch.uint8).random_(0x50, 0x7E)
     layer.weight_scale_2.fill_(1e-5)
     layer.transform()
-    return [copy.deepcopy(layer) for _ in range(copies(n * k * 9 / 16))]
+    return layer
+
+
+@functools.lru_cache(maxsize=1)
+def _humming_layers(n: int, k: int) -> list[torch.nn.Module]:
+    return [copy.deepcopy(_humming_layer(n, k)) for _ in range(copies(n * k * 9 / 16))]
+
+
+@functools.cache
+def _humming_tunings(n: int, k: int) -> list[tuple[int, int, dict[str, object]]]:
+    """Humming's own table for a shape: (more rows than, at most, the kernel's settings)."""
+    from humming.tune import get_heuristics_config
+
+    fields = json.loads(_humming_layer(n, k).humming_config.to_str())
+    fields.pop("sublayer_name", None)
+    return get_heuristics_config(fields)
+
+
+def _humming_tuning(cell: Cell) -> str:
+    """What Humming would choose. Left to itself, it would first compile the kernels of every other row count."""
+    return json.dumps(next(own for low, high, own in _humming_tunings(cell.n, cell.k) if low < cell.rows <= high))
 
 
 def humming(cell: Cell) -> Program:
-    return _walk(cell, _humming_layers(cell.n, cell.k))
+    layers, tuning = _humming_layers(cell.n, cell.k), _humming_tuning(cell)
+    return _walk(cell, [functools.partial(layer, tuning_config=tuning) for layer in layers])
+
+
+humming_mma = humming  # once `humming_builds` has switched it
+
+
+def _treat_hopper_as_ampere() -> None:
+    """Gives Humming its mma.sync kernels and its sm_80 tuning. It caches its choices, so there is no way back."""
+    from humming import tune
+    from humming.config import MmaType
+
+    tune.heuristics_map[90] = tune.heuristics_map[80]
+    for name in [name for name in sys.modules if name.partition(".")[0] == "humming"]:
+        if "get_default_mma_type" in vars(sys.modules[name]):
+            sys.modules[name].get_default_mma_type = lambda _: MmaType.MMA
+
+
+def humming_builds(chosen: Sequence[Cell], mma: bool) -> list[Callable[[], object]]:
+    """Functions that each compile one of the kernels that these cells take, and can run at once."""
+    from humming.kernel.humming import HummingKernel
+
+    if mma:
+        _treat_hopper_as_ampere()
+    kernels = {(_humming_layer(cell.n, cell.k).humming_config.to_str(), _humming_tuning(cell)) for cell in chosen}
+    return [functools.partial(HummingKernel.prepare_kernels, layer, None, tuning) for layer, tuning in kernels]
 
 
 def cudnn(cell: Cell) -> Program:

@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jax_nvfp4._base import gpus
+
 jax.config.update("jax_num_cpu_devices", 8)  # for the meshes of the sharding tests
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,6 +15,20 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests when there is no GPU")
     parser.addoption("--require-model", action="store_true", help="fail the tests of SmolLM2 when its download fails")
     parser.addoption("--brief", action="store_true", help="run only the first and the last case of each test")
+    parser.addoption("--plan-for", type=gpus.spelled, choices=list(gpus.LIMITS), help="run that GPU's launch plans")
+
+
+def pytest_configure(config):  # in each of xdist's workers too
+    if name := config.getoption("--plan-for"):
+        try:
+            gpus.plan_for(name)
+        except RuntimeError as error:
+            raise pytest.UsageError(f"--plan-for needs the kernels: {error}") from None
+
+
+def pytest_report_header(config):
+    name = config.getoption("--plan-for")
+    return [f"planning for {name}: at most {gpus.LIMITS[name]}"] if name else []
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m have chosen

@@ -13,7 +13,7 @@ import numpy as np
 import oracle
 import pytest
 
-from jax_nvfp4._base import extension
+from jax_nvfp4._base import extension, gpus
 
 pytest.importorskip("jax_nvfp4._native", reason="this install is the reference alone")
 
@@ -21,8 +21,7 @@ HOPPER = {"sms": 132, "shared_bytes": 232448, "wgmma": True, "dependent_launch":
 GPUS = {
     "H100": HOPPER,
     "MIG slice": HOPPER | {"sms": 16, "max_cluster": 2},
-    "A100": {"sms": 108, "shared_bytes": 166912, "wgmma": False, "dependent_launch": False, "max_cluster": 1},
-    "RTX 5090": {"sms": 170, "shared_bytes": 101376, "wgmma": False, "dependent_launch": True, "max_cluster": 1},
+    **{name: gpus.LIMITS[name] | {"wgmma": False, "max_cluster": 1} for name in ("A100", "RTX 5090")},
 }
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cells
+import jax
+import method
 import numpy as np
 import pytest
 import report
@@ -15,19 +17,26 @@ from workloads import file_bytes, random_weight
 
 import jax_nvfp4
 
+
+def kernel_for(rows, *_):
+    return "wide" if rows > 2000 else "warpgroup"
+
+
 RESULTS = Path(run.__file__).parent / "results"
-CELLS = list(dict.fromkeys(cells.cells(lambda rows, n, k: "wide" if rows > 2000 else "warpgroup")))
+CELLS = list(dict.fromkeys(cells.cells(kernel_for)))
 
 
 @pytest.fixture
 def card(monkeypatch):
     """A card on which the nth program takes 1000 + n microseconds, and the one numbered `stop` is interrupted."""
-    card = SimpleNamespace(timed=0, stop=None, compiled=[])
+    card = SimpleNamespace(timed=0, stop=None, compiled=[], built=[], shared_bytes=[], hopper=True)
+    card.gpu = {"sms": 132, "shared_bytes": 232448, "wgmma": True, "dependent_launch": True}
 
     def microseconds():
         if card.timed == card.stop:
             raise KeyboardInterrupt
         card.timed += 1
+        card.shared_bytes.append(card.gpu["shared_bytes"])
         return 1000.0 + card.timed
 
     def program(_=None):
@@ -38,23 +47,32 @@ def card(monkeypatch):
         return program
 
     torch = SimpleNamespace(**dict.fromkeys(run.TORCH_PEERS, program), limits=lambda: {"bytes": 4e6, "flops": 1e12})
+    torch.humming_builds = lambda cells, mma: [lambda: card.built.append((len(cells), mma, card.timed))]
+    native = SimpleNamespace(gpu=lambda: dict(card.gpu), limit_gpu=lambda **limits: card.gpu.update(limits))
+    native.plan = lambda format, dtype, rows, *_: {"kernel": kernel_for(rows)}
     monkeypatch.setitem(sys.modules, "with_torch", torch)
+    monkeypatch.setattr(run.extension, "load", lambda: native)
+    monkeypatch.setattr(run, "_is_hopper", lambda: card.hopper)
+    monkeypatch.setattr(run, "draw", lambda results, _: setattr(card, "drawn", results["card"]))
     monkeypatch.setattr(run, "compile_program", compile_program)
-    monkeypatch.setattr(run, "choose", lambda suites, _: [cell for cell in CELLS if cell.suite in suites])
     return card
 
 
 def test_the_saved_tables_are_those_of_the_saved_figures():
-    assert report.tables(json.loads((RESULTS / "results.json").read_text())) == (RESULTS / "README.md").read_text()
+    cards = {path.name: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    assert list(cards) == [run.file_name(results["card"]) for results in cards.values()]
+    assert report.page(list(cards.values())) == (RESULTS / "README.md").read_text()
 
 
-def test_every_suite_reaches_the_tables(card, tmp_path):
+@pytest.mark.parametrize("peers", [run.PEERS, ()])
+def test_every_suite_reaches_the_tables(card, tmp_path, peers):
     path = tmp_path / "results.json"
-    run.update(path, cells.SUITES, run.PEERS, resume=False)
+    run.update(path, [*cells.SUITES, cells.PORTABLE], peers, resume=False)
     results = json.loads(path.read_text())
     assert len(results["cells"]) == len(CELLS) and not results["unfinished"]
     tables = report.tables(results)
     assert "## Prefill" in tables and "| IQ4_XS | 262144 x 2816 |" in tables and " 2000: 1.00" in tables
+    assert "| bf16 over NVFP4 |" in tables and ("| Humming |" in tables) == bool(peers)
 
 
 def test_the_model_is_saved_before_any_cell_is_timed(card, tmp_path, monkeypatch):
@@ -100,7 +118,7 @@ def test_an_interrupted_suite_loses_nothing(card, tmp_path, resume):
 @pytest.fixture
 def command(card, tmp_path, monkeypatch):
     """The command line, on a folder that has this card's results of one suite."""
-    run.update(tmp_path / "results.json", ["odd"], run.PEERS, resume=False)
+    run.update(tmp_path / "cpu.json", ["odd"], run.PEERS, resume=False)
     card.timed, card.compiled = 0, []
     monkeypatch.setattr(run.jax, "default_backend", lambda: "gpu")
     return lambda line: run.main([*line.split(), "--out", str(tmp_path)])
@@ -123,9 +141,74 @@ def test_a_trial_times_what_it_names_saves_nothing_and_needs_no_torch(card, comm
         ("--suites odd --rows 3", "no chosen cell has rows 3; they have 1, 8"),
         ("--suites model --rows 1", "take no --report, --resume or model"),
         ("--rows 1 --resume", "take no --report, --resume or model"),
+        ("--suites model --plan-for GB10", "take no --report, --resume or model"),
+        ("--plan-for V100", "invalid choice: 'V100'"),
+        ("--suites portable --rows 1", "a build with JAX_NVFP4_ARCHITECTURES=90"),
     ],
 )
 def test_a_trial_that_cannot_be_run(card, command, capsys, line, message):
     with pytest.raises(SystemExit):
         command(line)
     assert message in capsys.readouterr().err and not card.compiled
+
+
+def test_planning_for_another_gpu_saves_nothing(card, command, tmp_path):
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    card.gpu["wgmma"] = False
+    command("--plan-for rtx4090 --peers")
+    assert card.gpu == {"sms": 128, "shared_bytes": 101376, "wgmma": False, "dependent_launch": False}
+    assert {cell.suite for cell in card.compiled} == {"portable"}
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_the_portable_suite_joins_the_other_cards_figures(card, command, tmp_path):
+    h200 = (RESULTS / "h200.json").read_text()
+    (tmp_path / "h200.json").write_text(h200)
+    card.gpu["wgmma"], card.shared_bytes = False, []
+    command("")
+    assert card.built == [(56, True, 0)]
+    assert card.shared_bytes == ([232448, 101376, 232448] * 7 + [232448] * 2) * 8
+    assert {row["suite"] for row in json.loads((tmp_path / "cpu.json").read_text())["cells"]} == {"odd", "portable"}
+    assert (tmp_path / "h200.json").read_text() == h200 and card.drawn == "NVIDIA H200"
+    page = (tmp_path / "README.md").read_text()
+    assert page.startswith(report.tables(json.loads(h200)) + "\n# cpu\n")
+    assert "| 8b.qkv 6144 x 4096 | 1019.00 | 1022.00 | 1023.00 | 1.00 | 1.00 |" in page
+
+
+@pytest.mark.parametrize(
+    ("hopper", "build", "line", "message"),
+    [
+        (True, "90a", "--suites portable", "a build with JAX_NVFP4_ARCHITECTURES=90"),
+        (True, "80-ptx", "", "a build with JAX_NVFP4_ARCHITECTURES=90"),
+        (False, "120", "--suites portable", "needs an H100 or H200"),
+        (True, "90", "--suites portable gemv", "its gemv suite would pass for theirs"),
+        (True, "90", "--suites portable nvfp4 --rows 1", "leave out humming or humming_mma"),
+    ],
+)
+def test_a_suite_on_the_wrong_build(card, command, capsys, hopper, build, line, message):
+    card.hopper = hopper
+    card.gpu |= {"wgmma": build == "90a", "dependent_launch": build != "80-ptx"}
+    with pytest.raises(SystemExit):
+        command(line)
+    assert message in capsys.readouterr().err and not card.compiled
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_a_cards_own_kernels_get_every_other_suite(card, hopper):
+    card.hopper = card.gpu["wgmma"] = hopper
+    assert run.suites_to_run(None, saves=True) == [*cells.SUITES, "model"]
+
+
+def test_the_program_for_99_kb_shares_our_lowering_but_not_our_executable(monkeypatch):
+    executables, compile = [], jax.stages.Lowered.compile
+
+    def spy(lowered, options):
+        executables.append((lowered, compile(lowered, options)))
+        return executables[-1][1]
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
+    monkeypatch.setattr(method, "WORKING_SET", 1)
+    for name in ("ours", "ours_99kb"):
+        run.compile_program(cells.Cell("portable", "nvfp4", 64, 128, 2048), name)
+    (lowered, ours), (same, other) = executables
+    assert lowered is same and ours.runtime_executable() is not other.runtime_executable()
