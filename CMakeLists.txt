@@ -1,8 +1,8 @@
-cmake_minimum_required(VERSION 3.25.2...4.1)  # the first that knows CUDA's C++20
+cmake_minimum_required(VERSION 3.26...4.1)  # the first that knows Python's stable ABI
 project(jax_nvfp4 LANGUAGES NONE)
 
 set(JAX_NVFP4_ARCHITECTURES "$ENV{JAX_NVFP4_ARCHITECTURES}" CACHE STRING
-    "Comma-separated GPU architectures, such as 90a,80-ptx; none for the reference alone; empty to detect")
+    "Comma-separated GPU architectures, such as 90a,80-ptx; all; none for the reference alone; empty to detect")
 set(JAX_NVFP4_FFI_INCLUDE_DIR "" CACHE PATH
     "The include folder of an installed jaxlib; empty for the one in Python_EXECUTABLE's environment")
 set(JAX_NVFP4_SWEEP "$ENV{JAX_NVFP4_SWEEP}" CACHE BOOL "Also build benchmarks/sweep.cu, as `sweep`")
@@ -53,7 +53,7 @@ if(EXISTS "${nvcc_dir}/../lib/libcudart_static.a")
 endif()
 enable_language(CUDA)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 ask_python(nanobind_ROOT -m nanobind --cmake_dir)
 find_package(nanobind CONFIG REQUIRED)
 
@@ -70,6 +70,12 @@ ask_python(jaxlib_version -c "import runpy, sys\nprint(runpy.run_path(sys.argv[1
 message(STATUS "jax_nvfp4: ${architectures} with ${CMAKE_CUDA_COMPILER}, for jaxlib >= ${jaxlib_version}")
 
 set(cuda_options -O3 --expt-relaxed-constexpr -Xfatbin=-compress-all ${gencode_flags})
+# A few files take most of the time, so compiling files in parallel uses only about four cores to the end.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+math(EXPR nvcc_threads "${cores} / 4")
+if(nvcc_threads GREATER 1 AND architectures MATCHES ",")
+  list(APPEND cuda_options --threads=${nvcc_threads})  # at most one for each architecture is used
+endif()
 # Without contraction, every host splits K alike.
 set(host_options -Wall -Wextra -Wno-unknown-pragmas -Wno-missing-field-initializers -ffp-contract=off)
 
@@ -89,7 +95,8 @@ set(digest_script "${PROJECT_SOURCE_DIR}/jax_nvfp4/_base/sources.py")
 add_custom_command(OUTPUT digest.cc DEPENDS ${digested_sources} "${digest_script}" VERBATIM
                    COMMAND "${Python_EXECUTABLE}" -I "${digest_script}" digest.cc)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${ffi_sources} digest.cc)
+# On Python 3.11, and on free-threaded builds, nanobind passes over STABLE_ABI.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ffi_sources} digest.cc)
 target_include_directories(_native SYSTEM PRIVATE "${ffi_include}")
 target_compile_definitions(_native PRIVATE JAX_NVFP4_ARCHITECTURES="${architectures}"
                                            JAX_NVFP4_JAXLIB_VERSION="${jaxlib_version}")

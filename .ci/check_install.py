@@ -1,7 +1,8 @@
-"""Checks that the installed package is the one meant, has its extension, and multiplies."""
+"""Checks that the installed package is the one meant, has its extension on the stable ABI, and multiplies."""
 
 import argparse
 import importlib
+import importlib.metadata
 import sys
 from pathlib import Path
 
@@ -21,6 +22,9 @@ print(f"jax {jax.__version__}, {jax_nvfp4.__file__}, {native.__file__}")
 assert args.jax in (None, jax.__version__)
 assert Path(native.__file__).is_relative_to(sys.prefix)
 assert Path(jax_nvfp4.__file__).is_relative_to(sys.prefix) != args.editable
+if sys.version_info >= (3, 12):
+    assert Path(native.__file__).name == "_native.abi3.so"
+    assert "Tag: cp312-abi3-" in importlib.metadata.distribution("jax-nvfp4").read_text("WHEEL")
 
 # Code 2 is 1.0, and so is scale byte 0x38.
 ones = jax_nvfp4.from_nvfp4(np.full((37, 128), 0x22, np.uint8), np.full((37, 16), 0x38, np.uint8), 1.0)

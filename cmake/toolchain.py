@@ -17,7 +17,7 @@ VARIABLE = "JAX_NVFP4_ARCHITECTURES"
 
 # Machine code runs on later GPUs of its major version: 80 serves sm_89, and 120 serves sm_121. The PTX is
 # a by-product of compiling 80, and serves any other major version.
-PORTABLE = ["80", "90a", "100", "120", "80-ptx"]
+ALL = ["80", "90a", "100", "120", "80-ptx"]
 OLDEST = 80
 OLDEST_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 
@@ -39,14 +39,16 @@ def architectures(request: str) -> list[str]:
             )
         return []
     if not request:
-        return _present() or PORTABLE
+        return _present() or ALL
+    if request == "all":
+        return ALL
 
     names = [name.strip() for name in request.split(",")]
     for name in names:
         match = re.fullmatch(r"([1-9]\d{1,2})(-ptx)?|90a", name)
         if not match or _capability(name) < OLDEST:
             raise ToolchainError(
-                f"{VARIABLE} has {name!r}. It takes 'none', or a comma-separated list of compute "
+                f"{VARIABLE} has {name!r}. It takes 'all', 'none', or a comma-separated list of compute "
                 f"capabilities from {OLDEST} up, such as '80', '90a' (Hopper) or '80-ptx' (PTX only)."
             )
     return list(dict.fromkeys(names))

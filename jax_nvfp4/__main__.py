@@ -5,17 +5,20 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 import jax
 import jaxlib
 
 import jax_nvfp4
-from jax_nvfp4 import _startup
+from jax_nvfp4 import _check, _startup
 from jax_nvfp4._base import extension
 from jax_nvfp4.models._commands import generate, perplexity, quantize
 from jax_nvfp4.models._load import QUANTIZE_FORMATS
+
+# Flags whose abbreviations worked in a release, down to the one given here, before newer flags began the same way.
+_ABBREVIATED = {"generate": {"--quantize": "--q", "--raw": "--r"}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,12 +26,15 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
 
 
+def _has_cuda() -> bool:
+    return "cuda" in jax.devices()[0].client.platform_version.lower()
+
+
 def _info() -> Iterator[tuple[str, str]]:
     """What is installed and what a call would run. It raises where a call would."""
     yield "jax_nvfp4", jax_nvfp4.__version__
     yield "jax", f"{jax.__version__} (jaxlib {jaxlib.__version__})"
-    device = jax.devices()[0]
-    on_cuda = "cuda" in device.client.platform_version.lower()
+    device, on_cuda = jax.devices()[0], _has_cuda()
     capability = f", compute capability {device.compute_capability}" if on_cuda else ""
     yield "device", f"{device.device_kind}{capability}"
 
@@ -59,9 +65,23 @@ def _info() -> Iterator[tuple[str, str]]:
         yield "path", f"xla: the plain JAX reference, since {reason}"
 
 
-def _print_info(_: argparse.Namespace) -> None:
-    for name, value in _info():
-        print(f"{name:<10} {value}")
+def _print(facts: Iterable[tuple[str, str]]) -> None:
+    for name, value in facts:
+        print(f"{name:<10} {value}", flush=True)
+
+
+def _run_check(_: argparse.Namespace) -> None:
+    _print(_info())
+    if not _has_cuda():
+        raise RuntimeError(
+            "check runs the kernels, but JAX finds no NVIDIA GPU; if this machine has one, install JAX's CUDA plugin "
+            "(the extra cuda13 or cuda12), and see that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it"
+        )
+    if extension.default_implementation() == "xla":
+        raise RuntimeError("check runs the kernels, but JAX_NVFP4_IMPLEMENTATION is 'xla'; unset it")
+    _print(_check.machine())
+    print()
+    _check.run(extension.load().gpu())
 
 
 def _add_source(command: argparse.ArgumentParser, kinds: str) -> None:
@@ -97,7 +117,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    add_command("info", _print_info, "show the build, the GPU and the path in use")
+    add_command("info", lambda _: _print(_info()), "show the build, the GPU and the path in use")
+    add_command("check", _run_check, "test every operation on this GPU, and time a few")
 
     command = add_command("generate", generate.generate, "answer a prompt")
     _add_model(command)
@@ -123,6 +144,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_source(command, "a checkpoint folder or a Hugging Face id")
     command.add_argument("out", metavar="OUT", help="a new or empty folder")
     command.add_argument("--format", choices=quantize.FORMATS, default="nvfp4", help="default: %(default)s")
+
+    for name, flags in _ABBREVIATED.items():
+        spellings = commands.choices[name]._option_string_actions  # an alias from `add_argument` would show in --help
+        for flag, shortest in flags.items():
+            spellings.update({flag[:end]: spellings[flag] for end in range(len(shortest), len(flag))})
     return parser
 
 

@@ -99,6 +99,10 @@ def test_attention_biases_count_where_the_configuration_is_silent(tmp_path):
     assert error_of(models.load(variant(tmp_path, "llama3_bf16", attention_bias=None)), "llama3_bf16") <= TOLERANCE
 
 
+def test_qwen2_keeps_its_biases_whatever_the_configuration_says(tmp_path):
+    assert error_of(models.load(variant(tmp_path, "qwen2_bf16", attention_bias=False)), "qwen2_bf16") <= TOLERANCE
+
+
 @pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
 def test_an_adapter_is_not_passed_over(tmp_path, file):
     (variant(tmp_path, "qwen2_bf16") / file).write_text("{}")

@@ -12,6 +12,7 @@ import pytest
 
 import jax_nvfp4
 from jax_nvfp4 import models
+from jax_nvfp4.__main__ import _parser
 from jax_nvfp4._weight.convert import from_dense
 
 RELEASE = checkpoints.DATA / "release_0.1.0"
@@ -28,6 +29,26 @@ def test_the_interface_has_only_grown():
         for fault in (interface.command_breaks if " " in name else interface.signature_breaks)(old, today[name])
     ]
     assert not breaks
+
+
+@pytest.mark.parametrize("command", [name for name in INTERFACE if " " in name])
+def test_every_abbreviation_still_means_its_flag(command, capsys):
+    old = INTERFACE[command]
+    start = [command.split()[1], *(name for name in old if name.startswith("argument"))]
+
+    def meaning(*arguments):
+        try:
+            return vars(parser.parse_args([*start, *arguments]))
+        except SystemExit as end:  # of --help
+            assert end.code == 0, capsys.readouterr().err
+            return capsys.readouterr().out
+
+    parser, flags = _parser(), [name for name in old if name.startswith("--")]
+    for flag in flags:
+        values = (old[flag]["choices"] or ["7"])[:1] * old[flag]["takes_a_value"]
+        for short in (flag[:end] for end in range(3, len(flag))):
+            if sum(other.startswith(short) for other in flags) == 1:
+                assert meaning(short, *values) == meaning("=".join([short, *values])) == meaning(flag, *values)
 
 
 def test_an_nnx_layer_has_its_attributes():

@@ -104,3 +104,10 @@ def test_a_driver_takes_a_later_toolkit_of_its_major_version(path, capsys):
     h100(path, "12.2")
     toolchain.main()
     assert str(installed) in capsys.readouterr().out
+
+
+def test_all_is_every_supported_gpu_whichever_this_machine_has(path):
+    h100(path, "13.0")
+    assert toolchain.architectures("all") == ["80", "90a", "100", "120", "80-ptx"]
+    with pytest.raises(toolchain.ToolchainError, match="has 'all'"):
+        toolchain.architectures("all,89")

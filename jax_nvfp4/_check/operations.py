@@ -1,0 +1,234 @@
+"""The checks, one function for each operation. Expected values are float64, and the bounds are docs/numerics.md's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn
+
+from jax_nvfp4._cache import PagedKVCache
+from jax_nvfp4._check import data
+from jax_nvfp4._check.case import DISTINCT_ROWS, Case, Fields, relative_error
+from jax_nvfp4._check.data import normal
+from jax_nvfp4._formats import FORMATS
+from jax_nvfp4._formats.swizzle import swizzle_scales
+from jax_nvfp4._ops import attention, gemv, qkv, softmax
+from jax_nvfp4._ops import matmul as product
+from jax_nvfp4._runtime import chain as chaining
+
+Check = Callable[..., None]
+CHECKS: dict[Check, list[tuple[Any, ...]]] = {}
+MOST_ROWS = 1100  # up to which switches are looked for
+_KERNEL = ("kernel", "normalizes")
+_TILE = (*_KERNEL, "tile_m", "warp_tiles")
+_SHARING = (*_TILE, "consumers_k", "cluster_n", "cluster_k", "halved")  # how CTAs and warps share the work
+
+
+def check(*cases: tuple[Any, ...]) -> Callable[[Check], Check]:
+    """Adds a function, named for its operation, that is called with a `Case` and each of these arguments."""
+
+    def add(function: Check) -> Check:
+        CHECKS[function] = list(cases) or [()]
+        return function
+
+    return add
+
+
+def _exact(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64)
+
+
+def _rms_norm(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * _exact(gain)
+
+
+@check(
+    *(("nvfp4", shape, ["bfloat16"]) for shape in [(4096, 4096), (12304, 1001), (1040, 9000)]),
+    *((format, data.SHAPE, ["bfloat16", "float16", "float32"]) for format in FORMATS if format != "f32"),
+)
+def matmul(case: Case, format: str, shape: tuple[int, int], dtypes: list[str]) -> None:
+    case.name = f"{format}, K = {shape[0]}, N = {shape[1]}"
+    for dtype in dtypes:
+        _matmul(case, format, *shape, dtype)
+
+
+def _matmul(case: Case, format: str, k: int, n: int, dtype: str) -> None:
+    w, dense = data.weight(format, k, n)
+    x, gain, bias = normal((DISTINCT_ROWS, k), dtype, 1), normal(k, bfloat16, 2), normal(n, seed=3)
+    residual = normal((DISTINCT_ROWS, n), dtype, 4)
+    rounds_weights = format in data.INTEGER_FORMATS
+
+    def run(what: str, by: tuple[str, ...], out_dtype: str, **operands: Any) -> tuple[np.ndarray, Fields]:
+        by_tma = out_dtype != "float32" and n // (2 if what == "swiglu" else 1) % 8 == 0
+        plans = case.switches(by, MOST_ROWS, format, dtype, n, k, norm=what == "norm", tma_stores=by_tma)
+        options = {"out_dtype": out_dtype, "swiglu": what == "swiglu", "implementation": case.implementation}
+        (result,) = case.across(
+            f"{dtype} with {what}",
+            plans,
+            lambda x, residual, w, operands: product.matmul(x, w, residual=residual, **operands, **options),
+            lambda rows: (x[rows], residual[rows] if what == "residual" else None),
+            w,
+            operands,
+        )
+        return result, plans[DISTINCT_ROWS]
+
+    sums, plan = run("bias", _SHARING if format == "nvfp4" else _TILE, "float32", bias=bias)
+    bound = 4e-3 if rounds_weights and dtype != "float32" else 5e-5
+    case.close(f"{dtype} with bias", sums, _exact(x) @ dense + bias, bound, plan)
+
+    got, plan = run("norm", _KERNEL, "float32", norm=gain)
+    normalized = _rms_norm(_exact(x), gain).astype(np.float16 if dtype == "float16" else bfloat16)
+    case.close(f"{dtype} with norm", got, _exact(normalized) @ dense, 4e-3 if rounds_weights else 2e-4, plan)
+
+    # The epilogues start from the sums that have just been checked.
+    got, plan = run("residual", _KERNEL, dtype, bias=bias)
+    case.close(f"{dtype} with residual", got, _exact(sums) + _exact(residual), 5e-5, plan)
+    if n % 2 == 0:
+        got, plan = run("swiglu", _KERNEL, dtype, bias=bias)
+        gate, up = _exact(sums[:, 0::2]), _exact(sums[:, 1::2])
+        case.close(f"{dtype} with swiglu", got, gate * (0.5 + 0.5 * np.tanh(gate / 2)) * up, 1e-4, plan)
+
+
+@check(
+    ("nvfp4", "bfloat16", 128, "float8_e4m3fn"),
+    ("nvfp4", "float16", 64, "float16"),
+    ("nvfp4", "float32", 256, "bfloat16"),
+    ("bf16", "bfloat16", 64, "float8_e4m3fn"),
+    ("f16", "float16", 256, "float8_e4m3fn"),
+    ("Q4_K", "bfloat16", 128, "bfloat16"),
+)
+def fused_qkv(case: Case, format: str, dtype: str, head_dim: int, cache_dtype: str) -> None:
+    (k, n), kv_heads, scale = data.SHAPE, 256 // head_dim, np.float32(0.01)
+    w, dense = data.weight(format, k, n)
+    x, bias, gains = normal((DISTINCT_ROWS, k), dtype, 1), normal(n, seed=2), normal((2, head_dim), seed=3)
+    turns = np.exp(100j * normal((DISTINCT_ROWS, head_dim // 2), seed=4)).astype(np.complex64)
+    to_e4m3 = cache_dtype == "float8_e4m3fn"
+
+    def inputs(rows: np.ndarray) -> tuple[Any, ...]:
+        """The rows go to the last slots, backwards."""
+        pages: Any = np.zeros((len(rows) // 16 + 1, 16, kv_heads, head_dim), cache_dtype)
+        slots = (16 * len(pages) - 1 - np.arange(len(rows))).astype(np.int32)
+        return x[rows], PagedKVCache(pages, pages, *[scale] * 2), slots, (turns.real[rows], turns.imag[rows])
+
+    def call(x: Any, cache: Any, slots: Any, rope: Any, w: Any, operands: dict[str, Any]) -> Any:
+        return qkv.fused_qkv(x, w, cache, slots, rope=rope, implementation=case.implementation, **operands)
+
+    def read(result: Any) -> list[np.ndarray]:
+        q, cache = result
+        return [q, *(pages.reshape(-1, kv_heads, head_dim)[::-1][: len(q)].copy() for pages in (cache.k, cache.v))]
+
+    plans = case.switches(_TILE, MOST_ROWS, format, dtype, n, k, head_dim=head_dim, tma_stores=False)
+    operands = {"bias": bias, "q_norm": gains[0], "k_norm": gains[1], "q_scale": scale if to_e4m3 else None}
+    results = case.across("Q, K and V", {MOST_ROWS: {}} | plans, call, inputs, w, operands, read=read)
+
+    def turned(heads: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        low, high = np.split(_rms_norm(heads, gain), 2, axis=-1)
+        pairs = (low + 1j * high) * turns[:, None]
+        return np.concatenate([pairs.real, pairs.imag], axis=-1)
+
+    heads = (_exact(x) @ dense + bias).reshape(DISTINCT_ROWS, -1, head_dim)
+    q, keys, values = np.split(heads, [-2 * kv_heads, -kv_heads], axis=1)
+    expected = turned(q, gains[0]) / (scale if to_e4m3 else 1), turned(keys, gains[1]) / scale, values / scale
+    plan = plans[DISTINCT_ROWS]
+    for name, got, want in zip("QKV", results, expected, strict=True):
+        if not to_e4m3:
+            case.close(name, got, want, 5e-3, plan)
+            continue
+        want = want.clip(-448, 448)
+        step = 2.0 ** (np.floor(np.log2(np.maximum(np.abs(want), 2.0**-6))) - 3) + 1e-4 * want.std()
+        case.at_most(f"{name}, in E4M3 steps", (np.abs(_exact(got) - want) / step).max(), 1, plan)
+        unequal = np.mean(_exact(got) != _exact(want.astype(float8_e4m3fn)))
+        case.at_most(f"{name}, as the share of unequal values", unequal, 0.01, plan)
+
+
+@check(
+    *(
+        (dtype, head_dim, 333 if (i + j) % 2 else None)
+        for i, dtype in enumerate(["float8_e4m3fn", "bfloat16", "float16"])
+        for j, head_dim in enumerate([64, 128, 256])
+    )
+)
+def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | None) -> None:
+    """Two sequences of 640 on shuffled pages, with 8 Q and 2 KV heads."""
+    rng, length, sequences = np.random.default_rng(0), 640, np.arange(2)[:, None]
+    table = rng.permutation(2 * length // 16).astype(np.int32).reshape(2, -1)
+    pages: Any = (80 * normal((2, table.size, 16, 2, head_dim)).clip(-5, 5)).astype(cache_dtype)
+    scales: Any = np.float32([0.03, 0.5])
+    q = normal((2, length, 8, head_dim), bfloat16, 1)
+
+    every = np.tile(np.arange(length, dtype=np.int32), (2, 1))
+    calls = {"prefill": (every, table)}
+    for count in (1, 3, 16, 17):  # from 17, the queries of a KV head are too many for decode
+        calls[f"{count} queries"] = (rng.integers(0, length, (2, count), np.int32), table)
+    calls["1 query and a wide table"] = (every[:, -1:].copy(), np.pad(table, ((0, 0), (0, 9000))))
+
+    def attend(calls: dict[str, Any], cache: PagedKVCache) -> dict[str, Any]:
+        one = functools.partial(attention.paged_attention, window=window, implementation=case.implementation)
+        return {name: one(q, cache, table, positions) for name, (q, positions, table) in calls.items()}
+
+    operands = {name: (q[sequences, positions], positions, table) for name, (positions, table) in calls.items()}
+    results = case.compile(attend, operands, PagedKVCache(*pages, *scales))()
+    for name, (positions, _) in list(calls.items())[1:]:
+        case.identical(f"{name} against prefill", results[name], results["prefill"][sequences, positions])
+
+    some = np.arange(0, length, 9)
+    keys, values = (_exact(one[table]).reshape(2, length, 2, head_dim).repeat(4, axis=2) for one in pages)
+    logits = np.einsum("bshd,bthd->bhst", _exact(q[:, some]), keys, optimize=True) * scales[0] / head_dim**0.5
+    age = some[:, None] - np.arange(length)
+    weights = np.exp(logits) * ((age >= 0) & (age < (window or length)))
+    want = np.einsum("bhst,bthd->bshd", weights / weights.sum(-1, keepdims=True), values, optimize=True) * scales[1]
+    case.at_most("prefill", relative_error(results["prefill"][:, some], want), 6e-3)
+
+
+@check((37,), (32_003,))
+def log_softmax(case: Case, length: int) -> None:
+    x = 10 * normal((DISTINCT_ROWS, length))
+    function = functools.partial(softmax.log_softmax, implementation=case.implementation)
+    (got,) = case.across("float32", {1: {}, 8: {}, 200: {}}, function, lambda rows: (x[rows],))
+    want = x - np.log(np.exp(_exact(x)).sum(axis=-1, keepdims=True))
+    case.at_most("the largest difference", np.abs(got - want).max(), 1e-4)
+
+
+@check((3, 1001, 2064), (2, 256, 7168))
+def nvfp4_gemv(case: Case, batch: int, m: int, k: int) -> None:
+    rng = np.random.default_rng(0)
+    matrices, vectors = data.nvfp4(rng, batch, m, k), data.nvfp4(rng, batch, k)
+
+    def calls(a: Any, a_scales: Any, b: Any, b_scales: Any) -> list[Any]:
+        one = functools.partial(gemv.nvfp4_gemv, scale=0.5, out_dtype=np.float32, implementation=case.implementation)
+        swizzled = one(a, swizzle_scales(a_scales), b, swizzle_scales(b_scales[:, None]), swizzled=True)
+        return [one(a, a_scales, b, b_scales), swizzled, one(a[-1:], a_scales[-1:], b[-1:], b_scales[-1:])]
+
+    plain, swizzled, last = case.compile(calls, *matrices, *vectors)()
+    want = 0.5 * np.einsum("lmk,lk->lm", data.nvfp4_values(*matrices), data.nvfp4_values(*vectors))
+    case.close("plain scales", plain, want, 5e-5)
+    case.identical("swizzled scales against plain ones", swizzled, plain)
+    case.identical("the last product alone", last, plain[-1:])
+
+
+@check((1,), (12,), (300,))
+def chain(case: Case, rows: int) -> None:
+    """A decoder layer in one call, against its operations in calls of their own."""
+    options: dict[str, Any] = {"implementation": case.implementation}
+
+    def layer(x: Any, cache: Any, weights: Any, gain: Any, slots: Any, table: Any, positions: Any) -> list[Any]:
+        q, cache = qkv.fused_qkv(x, weights[0], cache, slots, norm=gain, **options)
+        y = attention.paged_attention(q.reshape(1, *q.shape), cache, table, positions, **options)
+        x = product.matmul(y.reshape(rows, -1), weights[1], residual=x, **options)
+        hidden = product.matmul(x, weights[2], norm=gain, swiglu=True, out_dtype=bfloat16, **options)
+        return [product.matmul(hidden, weights[3], residual=x, **options), cache.k, cache.v]
+
+    weights = [data.tiled_weight("nvfp4", *shape) for shape in [(1024, 768), (512, 1024), (1024, 4096), (2048, 1024)]]
+    pages: Any = np.zeros((20, 16, 2, 64), float8_e4m3fn)
+    cache, slots = PagedKVCache(pages, pages, *[np.float32(0.02)] * 2), np.arange(rows, dtype=np.int32)
+    table = np.arange(20, dtype=np.int32)[None]
+    arguments = normal((rows, 1024)), cache, weights, normal(1024, bfloat16, 1), slots, table, slots[None]
+    apart, chained = case.compile(layer, *arguments)(), case.compile(chaining.chain(layer), *arguments)
+    case.at_most("the share of outputs that are not finite", np.mean(~np.isfinite(apart[0])), 1e-9)
+    for attempt in range(10):  # a race would not show every time
+        found = len(case.failures)
+        for name, got, want in zip(("the output", "K", "V"), chained(), apart, strict=True):
+            case.identical(f"{name}, in run {attempt + 1}", got, want)
+        if len(case.failures) > found:
+            return
