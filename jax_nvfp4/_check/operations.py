@@ -39,6 +39,11 @@ def _exact(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64)
 
 
+def _cache(k: Any, v: Any, *scales: Any) -> PagedKVCache:
+    arrays: list[Any] = [k, v, *map(np.float32, scales)]
+    return PagedKVCache(*arrays)
+
+
 def _rms_norm(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
     return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * _exact(gain)
 
@@ -62,11 +67,11 @@ def _matmul(case: Case, format: str, k: int, n: int, dtype: str) -> None:
     def run(what: str, by: tuple[str, ...], out_dtype: str, **operands: Any) -> tuple[np.ndarray, Fields]:
         by_tma = out_dtype != "float32" and n // (2 if what == "swiglu" else 1) % 8 == 0
         plans = case.switches(by, MOST_ROWS, format, dtype, n, k, norm=what == "norm", tma_stores=by_tma)
-        options = {"out_dtype": out_dtype, "swiglu": what == "swiglu", "implementation": case.implementation}
+        one = functools.partial(product.matmul, out_dtype=out_dtype, implementation=case.implementation)
         (result,) = case.across(
             f"{dtype} with {what}",
             plans,
-            lambda x, residual, w, operands: product.matmul(x, w, residual=residual, **operands, **options),
+            lambda x, residual, w, operands: one(x, w, residual=residual, swiglu=what == "swiglu", **operands),
             lambda rows: (x[rows], residual[rows] if what == "residual" else None),
             w,
             operands,
@@ -99,7 +104,7 @@ def _matmul(case: Case, format: str, k: int, n: int, dtype: str) -> None:
     ("Q4_K", "bfloat16", 128, "bfloat16"),
 )
 def fused_qkv(case: Case, format: str, dtype: str, head_dim: int, cache_dtype: str) -> None:
-    (k, n), kv_heads, scale = data.SHAPE, 256 // head_dim, np.float32(0.01)
+    (k, n), kv_heads, scale = data.SHAPE, 256 // head_dim, 0.01
     w, dense = data.weight(format, k, n)
     x, bias, gains = normal((DISTINCT_ROWS, k), dtype, 1), normal(n, seed=2), normal((2, head_dim), seed=3)
     turns = np.exp(100j * normal((DISTINCT_ROWS, head_dim // 2), seed=4)).astype(np.complex64)
@@ -107,9 +112,9 @@ def fused_qkv(case: Case, format: str, dtype: str, head_dim: int, cache_dtype: s
 
     def inputs(rows: np.ndarray) -> tuple[Any, ...]:
         """The rows go to the last slots, backwards."""
-        pages: Any = np.zeros((len(rows) // 16 + 1, 16, kv_heads, head_dim), cache_dtype)
+        pages = np.zeros((len(rows) // 16 + 1, 16, kv_heads, head_dim), cache_dtype)
         slots = (16 * len(pages) - 1 - np.arange(len(rows))).astype(np.int32)
-        return x[rows], PagedKVCache(pages, pages, *[scale] * 2), slots, (turns.real[rows], turns.imag[rows])
+        return x[rows], _cache(pages, pages, scale, scale), slots, (turns.real[rows], turns.imag[rows])
 
     def call(x: Any, cache: Any, slots: Any, rope: Any, w: Any, operands: dict[str, Any]) -> Any:
         return qkv.fused_qkv(x, w, cache, slots, rope=rope, implementation=case.implementation, **operands)
@@ -119,7 +124,7 @@ def fused_qkv(case: Case, format: str, dtype: str, head_dim: int, cache_dtype: s
         return [q, *(pages.reshape(-1, kv_heads, head_dim)[::-1][: len(q)].copy() for pages in (cache.k, cache.v))]
 
     plans = case.switches(_TILE, MOST_ROWS, format, dtype, n, k, head_dim=head_dim, tma_stores=False)
-    operands = {"bias": bias, "q_norm": gains[0], "k_norm": gains[1], "q_scale": scale if to_e4m3 else None}
+    operands = {"bias": bias, "q_norm": gains[0], "k_norm": gains[1], "q_scale": np.float32(scale) if to_e4m3 else None}
     results = case.across("Q, K and V", {MOST_ROWS: {}} | plans, call, inputs, w, operands, read=read)
 
     def turned(heads: np.ndarray, gain: np.ndarray) -> np.ndarray:
@@ -153,8 +158,8 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
     """Two sequences of 640 on shuffled pages, with 8 Q and 2 KV heads."""
     rng, length, sequences = np.random.default_rng(0), 640, np.arange(2)[:, None]
     table = rng.permutation(2 * length // 16).astype(np.int32).reshape(2, -1)
-    pages: Any = (80 * normal((2, table.size, 16, 2, head_dim)).clip(-5, 5)).astype(cache_dtype)
-    scales: Any = np.float32([0.03, 0.5])
+    pages = (80 * normal((2, table.size, 16, 2, head_dim)).clip(-5, 5)).astype(cache_dtype)
+    scales = 0.03, 0.5
     q = normal((2, length, 8, head_dim), bfloat16, 1)
 
     every = np.tile(np.arange(length, dtype=np.int32), (2, 1))
@@ -168,7 +173,7 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
         return {name: one(q, cache, table, positions) for name, (q, positions, table) in calls.items()}
 
     operands = {name: (q[sequences, positions], positions, table) for name, (positions, table) in calls.items()}
-    results = case.compile(attend, operands, PagedKVCache(*pages, *scales))()
+    results = case.compile(attend, operands, _cache(pages[0], pages[1], *scales))()
     for name, (positions, _) in list(calls.items())[1:]:
         case.identical(f"{name} against prefill", results[name], results["prefill"][sequences, positions])
 
@@ -220,8 +225,8 @@ def chain(case: Case, rows: int) -> None:
         return [product.matmul(hidden, weights[3], residual=x, **options), cache.k, cache.v]
 
     weights = [data.tiled_weight("nvfp4", *shape) for shape in [(1024, 768), (512, 1024), (1024, 4096), (2048, 1024)]]
-    pages: Any = np.zeros((20, 16, 2, 64), float8_e4m3fn)
-    cache, slots = PagedKVCache(pages, pages, *[np.float32(0.02)] * 2), np.arange(rows, dtype=np.int32)
+    pages = np.zeros((20, 16, 2, 64), float8_e4m3fn)
+    cache, slots = _cache(pages, pages, 0.02, 0.02), np.arange(rows, dtype=np.int32)
     table = np.arange(20, dtype=np.int32)[None]
     arguments = normal((rows, 1024)), cache, weights, normal(1024, bfloat16, 1), slots, table, slots[None]
     apart, chained = case.compile(layer, *arguments)(), case.compile(chaining.chain(layer), *arguments)
