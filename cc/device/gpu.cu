@@ -47,13 +47,18 @@ Gpu inspect(int device) {
   check(cudaFuncGetAttributes(&probe, probe_kernel));
   gpu.wgmma = probe.maxThreadsPerBlock == kSm90aMark;
   gpu.dependent_launch = probe.ptxVersion >= 90;
-  gpu.max_cluster = gpu.wgmma ? largest_cluster(gpu.shared_bytes) : 1;  // only those kernels use clusters
+  int has_clusters;
+  check(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device));
+  gpu.max_cluster = has_clusters && probe.ptxVersion >= 90 ? largest_cluster(gpu.shared_bytes) : 1;
   return gpu;
 }
 
 Gpu limited(Gpu gpu, const GpuLimits& limits) {
   gpu.sms = std::min(gpu.sms, limits.sms);
-  gpu.dependent_launch &= limits.dependent_launch;
+  if (!limits.dependent_launch) {
+    gpu.dependent_launch = false;
+    gpu.max_cluster = 1;
+  }
   gpu.carveout = cudaSharedmemCarveoutDefault;
   if (limits.shared_bytes < gpu.shared_bytes) {
     gpu.carveout =

@@ -28,7 +28,7 @@ Gpu current_gpu();
 
 struct GpuLimits {
   int sms, shared_bytes;
-  bool dependent_launch;
+  bool dependent_launch;  // a GPU without it has no clusters either
 };
 
 // Makes `current_gpu` report no more than this, so that tests and benchmarks can run a smaller GPU's plans.

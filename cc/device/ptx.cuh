@@ -105,13 +105,6 @@ __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-template <int Pending>
-__device__ __forceinline__ void cp_async_wait_if(bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.wait_group %1; }" ::"r"(int{wanted}),
-               "n"(Pending)
-               : "memory");
-}
-
 __device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

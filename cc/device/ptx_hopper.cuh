@@ -110,13 +110,24 @@ __device__ __forceinline__ void cluster_arrive() {
 
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// The same as `cluster_arrive`, and the other CTAs then see this thread's writes to shared memory.
+__device__ __forceinline__ void cluster_release() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+
 // A shared address, in the cluster's CTA `rank`.
 __device__ __forceinline__ uint32_t map_to_cta(int rank, uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-// These two take addresses from `map_to_cta`. The barrier counts the bytes.
+// These take addresses from `map_to_cta`.
+
+__device__ __forceinline__ float4 load_from_cluster(uint32_t from) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(from) : "memory");
+  return v;
+}
+
+// The barrier counts the bytes.
 __device__ __forceinline__ void store_async(uint32_t to, float4 value, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(

@@ -1,7 +1,5 @@
 #include "device/queue.h"
 
-#include <cstdlib>
-
 namespace jax_nvfp4 {
 namespace {
 
@@ -37,28 +35,41 @@ void launch_on(cudaStream_t stream, const Gpu& gpu, const Launch& launch, Pdl pd
   check(cudaLaunchKernelExC(&config, launch.kernel, arguments.data()));
 }
 
-}  // namespace
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream, &status));
+  return status == cudaStreamCaptureStatusActive;
+}
 
-void Queue::submit(cudaStream_t stream) const {
-  const char* text = std::getenv("FENCE");  // EXPERIMENT
-  const int mode = text ? std::atoi(text) : 2;
+// Makes whatever the stream captures next depend on an empty node, in place of the last kernel.
+void capture_empty_node(cudaStream_t stream) {
   cudaStreamCaptureStatus status;
   cudaGraph_t graph;
   const cudaGraphNode_t* last;
   size_t count;
-  check(cudaStreamIsCapturing(stream, &status));
-  const bool captured = status == cudaStreamCaptureStatusActive;
+  cudaGraphNode_t empty;
+#if CUDART_VERSION >= 13000  // both calls gained an argument for the edges' data
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &last, nullptr, &count));
+  check(cudaGraphAddEmptyNode(&empty, graph, last, count));
+  check(cudaStreamUpdateCaptureDependencies(stream, &empty, nullptr, 1, cudaStreamSetCaptureDependencies));
+#else
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &last, &count));
+  check(cudaGraphAddEmptyNode(&empty, graph, last, count));
+  check(cudaStreamUpdateCaptureDependencies(stream, &empty, 1, cudaStreamSetCaptureDependencies));
+#endif
+}
+
+}  // namespace
+
+void Queue::submit(cudaStream_t stream) const {
+  if (launches_.empty()) return;
+  const bool in_graph = is_capturing(stream);
   for (size_t i = 0; i < launches_.size(); ++i) {
     Pdl own = pdl(i);
-    if (mode == 0 || (mode >= 2 && captured)) own.flushes = false;
+    if (in_graph) own.flushes = false;
     launch_on(stream, gpu, launches_[i], own);
   }
-  if (mode == 2 && captured && !launches_.empty()) {
-    cudaGraphNode_t empty;
-    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph, &last, nullptr, &count));
-    check(cudaGraphAddEmptyNode(&empty, graph, last, count));
-    check(cudaStreamUpdateCaptureDependencies(stream, &empty, nullptr, 1, cudaStreamSetCaptureDependencies));
-  }
+  if (in_graph) capture_empty_node(stream);
 }
 
 }  // namespace jax_nvfp4

@@ -94,6 +94,7 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   result["cluster_k"] = plan->cluster_k;
   result["clusters_n"] = plan->clusters_n;
   result["warp_tiles"] = plan->warp_tiles;
+  result["total_in_registers"] = plan->total_in_registers;
   result["stages"] = plan->stages;
   result["halved"] = scheduler.first_halved_item < scheduler.items;
   result["normalizes"] = activation_source(problem, *plan) == ActivationSource::kNormalized;

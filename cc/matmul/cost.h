@@ -20,7 +20,7 @@ double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu
 double wide_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu);
 double multistage_nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu);
 
-// The warp kernel has no model, since it is only a last resort.
+// The warp kernel has no model, since a rule picks it.
 inline double nanoseconds(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   if (plan.kernel == Kernel::kMultistage) return multistage_nanoseconds(problem, plan, gpu);
   return (plan.kernel == Kernel::kWide ? wide_nanoseconds : warpgroup_nanoseconds)(problem, plan, gpu);

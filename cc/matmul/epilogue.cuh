@@ -30,24 +30,30 @@ __device__ __forceinline__ void add_scaled(FragC& sums, FragC unscaled, float2 f
   sums = times_plus(unscaled, {factors.x, factors.x, factors.y, factors.y}, sums);
 }
 
-// Adds the segments' sums, `stride` apart in shared memory, from left to right.
-__device__ __forceinline__ FragC add_segments(uint32_t address, int stride, int segments) {
+// Adds the segments' sums from left to right. `read(segment)` gives one's.
+template <class Read>
+__device__ __forceinline__ FragC add_segments(int segments, Read read) {
   constexpr int kLoadsInFlight = 4;
   FragC total = no_addends();
+  int first = 0;
 #pragma unroll 1
   do {
     FragC sums[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       sums[i] = no_addends();
-      if (i == 0 || i < segments) sums[i] = ptx::shared_as<const FragC>(address + i * stride);
+      if (i == 0 || first + i < segments) sums[i] = read(first + i);
     }
 #pragma unroll
     for (const FragC& one : sums) total = add(total, one);
-    address += kLoadsInFlight * stride;
-    segments -= kLoadsInFlight;
-  } while (segments > 0);
+    first += kLoadsInFlight;
+  } while (first < segments);
   return total;
+}
+
+// The same, where they lie `stride` apart in shared memory.
+__device__ __forceinline__ FragC add_segments(uint32_t address, int stride, int segments) {
+  return add_segments(segments, [&](int segment) { return ptx::shared_as<const FragC>(address + segment * stride); });
 }
 
 // The sums of the lane's two outputs in its first or second row. Where those rows are the two terms of one

@@ -48,8 +48,8 @@ const void* find_multistage(const Plan& plan) {
   } else {
     constexpr multistage::Tiling kTiling = multistage::kTilings[Index];
     if constexpr (multistage::is_built(kTiling, kTraitsOf<Policy>)) {
-      if (plan.tile_m == kTiling.tile_m && plan.warp_tiles == kTiling.warp_tiles) {
-        return reinterpret_cast<const void*>(multistage::kernel<Policy, kTiling.tile_m, kTiling.warp_tiles>);
+      if (multistage::tiling_of(plan) == kTiling) {
+        return reinterpret_cast<const void*>(multistage::kernel<Policy, kTiling.tile_m, kTiling.warp_tiles, kTiling.total_in_registers>);
       }
     }
     return find_multistage<Policy, Index + 1>(plan);

@@ -101,7 +101,7 @@ void launch_plan(Queue& queue, const Product& product, const Plan& plan) {
     shape.block = dim3(32, plan.consumers_k, plan.consumers_n);
     queue.add(name, kernel, shape, p, scheduler, warp::make_layout(problem, plan));
   } else if (plan.kernel == Kernel::kMultistage) {
-    shape.grid = dim3(count_tiles(problem, plan));
+    shape.grid = dim3(count_tiles(problem, plan) * plan.cluster());
     shape.block = dim3(32, threads(plan) / 32 / plan.consumers_k, plan.consumers_k);
     queue.add(name, kernel, shape, p, scheduler, multistage::make_layout(problem, plan));
   } else if (plan.kernel == Kernel::kWide) {

@@ -116,9 +116,11 @@ std::vector<Plan> candidates(const Problem& problem, const Gpu& gpu, Kernel kern
 
 std::optional<Plan> choose_plan(const Problem& problem, const Gpu& gpu, int segments) {
   return memoized(std::tuple(problem, gpu, segments), [&] {
-    if (const auto plan = fastest(problem, gpu, segments)) return plan;
-    const auto last_resort = candidates(problem, gpu, Kernel::kWarp, segments);
-    return last_resort.empty() ? std::nullopt : std::optional(last_resort[0]);
+    const auto by_warps = candidates(problem, gpu, Kernel::kWarp, segments);
+    const auto best = fastest(problem, gpu, segments);
+    if (by_warps.empty()) return best;
+    const bool warps_win = !best || (!gpu.wgmma && warp::beats_multistage(problem, by_warps[0], gpu));
+    return warps_win ? std::optional(by_warps[0]) : best;
   });
 }
 

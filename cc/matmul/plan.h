@@ -66,6 +66,7 @@ struct Plan {
   int clusters_n = 0;        // along N
   int stages = 0;            // of the pipeline: chunks in flight
   int warp_tiles = 0;        // weight tiles of one warp, in the `mma.sync` kernels
+  bool total_in_registers = false;  // whether the multistage kernel keeps its running total there
   bool makes_terms = false;  // whether the warpgroup kernel splits the activations into terms itself
 
   constexpr int cluster() const { return cluster_n * cluster_k; }

@@ -51,26 +51,46 @@ struct Producer {
       if (makes_terms) return make_terms(is_leader);
     }
     pipeline.barriers_ready();
-    if (!is_leader) return;
-    const int first_row = pipeline.rows().first;
-    if (starts_early) wait_for_previous_kernel();
 
-    // Keep the ring full. TMA writes zeros past the last input. A box has only `rows_per_tile` rows, so the
-    // slot's others keep stale bytes, which reach no other row's sums.
-#pragma unroll 1
-    for (int chunk = 0, stage = 0, parity = 1; chunk < pipeline.chunks; ++chunk) {
-      if (chunk >= layout.stages) ptx::mbarrier_wait(pipeline.empty(stage), parity);
+    // Loads a chunk. TMA writes zeros past the last input. A box has only `rows_per_tile` rows, so the slot's
+    // others keep stale bytes, which reach no other row's sums.
+    const int first_row = pipeline.rows().first;
+    const auto load = [&](int chunk, int stage) {
       if (chunk >= prefetched) load_weights(chunk, stage, copied_bytes);
 #pragma unroll
       for (int half = 0; half < 2 && copies; ++half) {
         const int input = (pipeline.first_chunk() + chunk) * kChunkK + half * kChunkK / 2;
         ptx::tma_load_box(box(stage, half), x, input, first_row, pipeline.full(stage));
       }
+    };
+
+    // Fill the ring.
+    if (ptx::elect_one()) {
+      if (starts_early) wait_for_previous_kernel();
+#pragma unroll 1
+      for (int chunk = 0; chunk < min(layout.stages, pipeline.chunks); ++chunk) load(chunk, chunk);
+    }
+    __syncwarp();
+
+    // Keep it full.
+    if (pipeline.chunks <= layout.stages) return;
+    join_cluster_barrier();
+    if (!ptx::elect_one()) return;
+#pragma unroll 1
+    for (int chunk = layout.stages, stage = 0, parity = 0; chunk < pipeline.chunks; ++chunk) {
+      ptx::mbarrier_wait(pipeline.empty(stage), parity);
+      load(chunk, stage);
       if (++stage == layout.stages) {
         stage = 0;
         parity ^= 1;
       }
     }
+  }
+
+  // Before a producer first waits for the consumers. It needs nothing of the other CTAs, but under
+  // compute-sanitizer no warp passes the cluster's barrier until every warp has waited there or exited.
+  __device__ void join_cluster_barrier() const {
+    if (pipeline.is_clustered()) ptx::cluster_wait();
   }
 
   __device__ uint32_t box(int stage, int half) const {
@@ -114,6 +134,7 @@ struct Producer {
 #pragma unroll 1
     for (int chunk = pipeline.rank; chunk < pipeline.chunks; chunk += layout.producers) {
       if (chunk >= layout.stages) {
+        if (chunk - layout.producers < layout.stages) join_cluster_barrier();
         ptx::mbarrier_wait(pipeline.empty(stage), parity);
         if (is_leader) load_weights(chunk, stage, 0);
       }

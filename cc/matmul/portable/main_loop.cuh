@@ -8,13 +8,14 @@ namespace jax_nvfp4 {
 
 constexpr int kMostPendingCopies = 3;
 
-// Until at most `pending` of the thread's groups of copies are in flight. The instruction takes only a
-// constant, so this has one for each number, and predicates them.
+// Until at most `pending` of the thread's groups of copies are in flight. The instruction takes only a constant,
+// so this waits for fewer and fewer, and leaves by one branch.
+template <int Pending = kMostPendingCopies>
 __device__ __forceinline__ void wait_for_copies(int pending) {
-  ptx::cp_async_wait<kMostPendingCopies>();
-  ptx::cp_async_wait_if<2>(pending == 2);
-  ptx::cp_async_wait_if<1>(pending == 1);
-  ptx::cp_async_wait_if<0>(pending == 0);
+  ptx::cp_async_wait<Pending>();
+  if constexpr (Pending > 0) {
+    if (pending < Pending) wait_for_copies<Pending - 1>(pending);
+  }
 }
 
 // MMA steps per read of a warp's packed weights from shared memory: fewer than all, where those would take
@@ -25,9 +26,9 @@ constexpr int steps_per_read(FormatTraits format, int tiles) {
   return tiles * 2 * format.code_bits < kMostCodeWords || tiles == 1 ? kSteps : kSteps / 2;
 }
 
-// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)`
-// of the row at which the lane points `ldmatrix` for fragment f. `meanwhile` runs while the first reads are
-// on their way.
+// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)` of
+// the row at which the lane points `ldmatrix` for fragment f. `meanwhile(step)` runs before each step's MMAs,
+// which is how a kernel spreads its copies among them.
 template <class Format, int Tiles, int Fragments, class LaneRow, class Meanwhile>
 __device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t weights,
                                                LaneRow lane_row, Meanwhile meanwhile) {
@@ -45,7 +46,7 @@ __device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], 
     }
 #pragma unroll
     for (int f = 0; f < Fragments && step % 2 == 0; ++f) ptx::ldmatrix(b[f], lane_row(f) + 32 * step);
-    if (step == 0) meanwhile();
+    meanwhile(step);
 
 #pragma unroll
     for (int t = 0; t < Tiles; ++t) {

@@ -61,7 +61,7 @@ double multistage_nanoseconds(const Problem& problem, const Plan& plan, const Gp
   const int accumulators = sums * (format.scales_sums() ? 1 + format.weight_terms : 1);
   const int by_memory = (gpu.shared_bytes + kReservedBytes) / (shared_bytes(problem, plan) + kReservedBytes);
   const int by_registers = kSchedulers * warps_per_scheduler(accumulators) / warps;
-  const int64_t tiles = count_tiles(problem, plan), ctas = ceil_div(tiles, gpu.sms);
+  const int64_t tiles = count_tiles(problem, plan) * plan.cluster_k, ctas = ceil_div(tiles, gpu.sms);
   const int resident = std::clamp<int64_t>(std::min(by_memory, by_registers), 1, ctas);
   const int64_t waves = ceil_div(ctas, resident), in_last_wave = ctas - (waves - 1) * resident;
   const double scheduler_warps =
@@ -76,10 +76,10 @@ double multistage_nanoseconds(const Problem& problem, const Plan& plan, const Gp
   const double step = chunk_time(instructions, sums * format.weight_terms * kPerMma);
 
   // The main loop, under each of its limits.
-  const double chunks = plan.consumers_k > 1 ? problem.longest_segment(plan.segments) : problem.chunks();
+  const double chunks = plan.consumers_k * plan.cluster_k > 1 ? problem.longest_segment(plan.segments) : problem.chunks();
   const double mean_rows = double(problem.m) / count_row_tiles(problem, plan);
   const double stage_kilobytes = (plan.consumers_n * strip_bytes + mean_rows * kChunkRowBytes) / 1e3;
-  const double cta_kilobytes = problem.chunks() * stage_kilobytes, in_flight = plan.stages - 1;
+  const double cta_kilobytes = problem.chunks() * stage_kilobytes / plan.cluster_k, in_flight = plan.stages - 1;
   const double weight_kilobytes = double(problem.n) / kTileN * problem.chunks() * format.tile_bytes / 1e3;
   const double main_loop = slowest({
       chunks * scheduler_warps * step,

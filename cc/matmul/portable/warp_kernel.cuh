@@ -1,4 +1,5 @@
-// The `mma.sync` kernel: the portable path, and Hopper's where a segment is longer than one run.
+// The `mma.sync` kernel whose warps work alone. It takes the portable path's shortest calls, and on any GPU a
+// weight whose segments are longer than one run.
 //
 //   CTA:   strip 0: 16 or 32 outputs     warp 0: segment 0 | warp 1: segment 1 | ...
 //          strip 1: the next ones        ...
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     for (int c = run; c < min(chunks, run + kLongestRun); ++c) {
       wait_for_copies(layout.stages - 1);
       __syncwarp();
-      multiply_chunk<Format>(sums, stage, [&](int f) { return stage + lane_rows[f]; }, [] {});
+      multiply_chunk<Format>(sums, stage, [&](int f) { return stage + lane_rows[f]; }, [](int) {});
       __syncwarp();
       if (c + layout.stages < chunks) {
         copy_weights(true, stage);
