@@ -308,11 +308,12 @@ class Sweep {
 
     const int calls = std::max<int>(3, copies_ / ceil_div(c_.rows, 128));
     const float time = options_.timed ? microseconds(stream_, calls, call) : 0;
-    std::printf("%s,%s,%d,%d,%d,%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n", c_.format.c_str(),
-                c_.dtype_name.c_str(), c_.n, c_.k, c_.rows, c_.mode.c_str(),
+    std::printf("%s,%s,%d,%d,%d,%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n",
+                c_.format.c_str(), c_.dtype_name.c_str(), c_.n, c_.k, c_.rows, c_.mode.c_str(),
                 kKernelNames[static_cast<int>(plan.kernel)], plan.segments, plan.tile_m, plan.consumers_n,
                 plan.consumers_k, plan.cluster_n, plan.cluster_k, plan.clusters_n, plan.stages,
-                plan.makes_terms, plan.warp_tiles, plan.total_in_registers, shared_bytes(problem, plan), is_chosen, right, hash, time);
+                plan.makes_terms, plan.warp_tiles, plan.total_in_registers, shared_bytes(problem, plan),
+                is_chosen, right, hash, time);
     std::fflush(stdout);
     return right;
   }

@@ -4,8 +4,8 @@
 #include <cuda_fp8.h>
 
 #include "device/arrays.h"
+#include "device/pairs.cuh"
 #include "device/ptx.cuh"
-#include "formats/pairs.cuh"
 
 namespace jax_nvfp4 {
 

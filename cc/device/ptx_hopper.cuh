@@ -111,7 +111,9 @@ __device__ __forceinline__ void cluster_arrive() {
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same as `cluster_arrive`, and the other CTAs then see this thread's writes to shared memory.
-__device__ __forceinline__ void cluster_release() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+__device__ __forceinline__ void cluster_release() {
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
 
 // A shared address, in the cluster's CTA `rank`.
 __device__ __forceinline__ uint32_t map_to_cta(int rank, uint32_t address) {
@@ -123,7 +125,10 @@ __device__ __forceinline__ uint32_t map_to_cta(int rank, uint32_t address) {
 
 __device__ __forceinline__ float4 load_from_cluster(uint32_t from) {
   float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(from) : "memory");
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(from)
+               : "memory");
   return v;
 }
 

@@ -12,8 +12,8 @@
 // may have moved its read-only loads above that wait. So the last kernel does not trigger. It still releases
 // XLA's kernel when its CTAs exit, which is before the hardware flushes their writes: hence rule 3.
 //
-// That fence takes half a microsecond, so in a CUDA graph an empty node after the last kernel takes its place.
-// A programmatic edge can only join two kernels, and any other edge waits for the flush.
+// That fence takes half a microsecond, so in a CUDA graph an empty node after the last kernel takes its
+// place. A programmatic edge can only join two kernels, and any other edge waits for the flush.
 #pragma once
 
 #include <memory>

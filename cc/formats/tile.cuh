@@ -13,7 +13,7 @@
 // `jax_nvfp4/_formats/layout.py` writes this layout.
 #pragma once
 
-#include "formats/pairs.cuh"
+#include "device/pairs.cuh"
 #include "geometry.h"
 
 namespace jax_nvfp4 {

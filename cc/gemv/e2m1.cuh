@@ -1,7 +1,7 @@
 // Dot products of E2M1 codes in integers. Doubled, the magnitudes are 0, 1, 2, 3, 4, 6, 8 and 12.
 #pragma once
 
-#include "formats/pairs.cuh"
+#include "device/pairs.cuh"
 
 namespace jax_nvfp4 {
 

@@ -53,7 +53,8 @@ __device__ __forceinline__ FragC add_segments(int segments, Read read) {
 
 // The same, where they lie `stride` apart in shared memory.
 __device__ __forceinline__ FragC add_segments(uint32_t address, int stride, int segments) {
-  return add_segments(segments, [&](int segment) { return ptx::shared_as<const FragC>(address + segment * stride); });
+  return add_segments(segments,
+                      [&](int segment) { return ptx::shared_as<const FragC>(address + segment * stride); });
 }
 
 // The sums of the lane's two outputs in its first or second row. Where those rows are the two terms of one

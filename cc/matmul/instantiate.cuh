@@ -49,7 +49,8 @@ const void* find_multistage(const Plan& plan) {
     constexpr multistage::Tiling kTiling = multistage::kTilings[Index];
     if constexpr (multistage::is_built(kTiling, kTraitsOf<Policy>)) {
       if (multistage::tiling_of(plan) == kTiling) {
-        return reinterpret_cast<const void*>(multistage::kernel<Policy, kTiling.tile_m, kTiling.warp_tiles, kTiling.total_in_registers>);
+        return reinterpret_cast<const void*>(
+            multistage::kernel<Policy, kTiling.tile_m, kTiling.warp_tiles, kTiling.total_in_registers>);
       }
     }
     return find_multistage<Policy, Index + 1>(plan);

@@ -57,17 +57,17 @@ constexpr bool uses_wgmma(Kernel kernel) { return kernel == Kernel::kWarpgroup |
 // A *consumer* decodes weights and multiplies: a warpgroup, or in the `mma.sync` kernels a warp.
 struct Plan {
   Kernel kernel;
-  int segments;              // of K, from `count_segments`
-  int tile_m;                // the most rows that a CTA multiplies at once
-  int consumers_n = 1;       // per CTA, with different outputs
-  int consumers_k = 1;       // per CTA, with different segments
-  int cluster_n = 1;         // CTAs of a cluster with different outputs: of one head, or from one read of x
-  int cluster_k = 1;         // CTAs of a cluster with different segments
-  int clusters_n = 0;        // along N
-  int stages = 0;            // of the pipeline: chunks in flight
-  int warp_tiles = 0;        // weight tiles of one warp, in the `mma.sync` kernels
+  int segments;         // of K, from `count_segments`
+  int tile_m;           // the most rows that a CTA multiplies at once
+  int consumers_n = 1;  // per CTA, with different outputs
+  int consumers_k = 1;  // per CTA, with different segments
+  int cluster_n = 1;    // CTAs of a cluster with different outputs: of one head, or from one read of x
+  int cluster_k = 1;    // CTAs of a cluster with different segments
+  int clusters_n = 0;   // along N
+  int stages = 0;       // of the pipeline: chunks in flight
+  int warp_tiles = 0;   // weight tiles of one warp, in the `mma.sync` kernels
   bool total_in_registers = false;  // whether the multistage kernel keeps its running total there
-  bool makes_terms = false;  // whether the warpgroup kernel splits the activations into terms itself
+  bool makes_terms = false;         // whether the warpgroup kernel splits the activations into terms itself
 
   constexpr int cluster() const { return cluster_n * cluster_k; }
 };

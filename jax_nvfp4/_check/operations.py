@@ -21,7 +21,7 @@ Check = Callable[..., None]
 CHECKS: dict[Check, list[tuple[Any, ...]]] = {}
 MOST_ROWS = 1100  # up to which switches are looked for
 _KERNEL = ("kernel", "normalizes")
-_TILE = (*_KERNEL, "tile_m", "warp_tiles")
+_TILE = (*_KERNEL, "tile_m", "warp_tiles", "total_in_registers")
 _SHARING = (*_TILE, "consumers_k", "cluster_n", "cluster_k", "halved")  # how CTAs and warps share the work
 
 

@@ -21,6 +21,8 @@ constexpr double kHeldStages = 1.38;  // that are being read, and so not in flig
 constexpr double kLateChunk = 186;    // the odd one, which a deeper pipeline hides
 constexpr double kPerL2Kilobyte = 0.0853;
 constexpr double kPerDramKilobyte = 0.229;
+constexpr int kWarpgroupsForDram =
+    3;  // on each SM. With fewer, too few bytes are in flight to keep memory busy.
 
 // Around the main loop.
 constexpr double kLaunch = 875;
@@ -101,6 +103,11 @@ double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu
       plan.makes_terms * waves * chunks * (kTerms + problem.m * kTermsPerRow) / warpgroup::producers(plan);
   const double by_dram = block_kilobytes * problem.blocks() * problem.chunks() * kPerDramKilobyte;
   const double main_loop = slowest({by_sm, by_warpgroup, l2_kilobytes * kPerL2Kilobyte, by_terms, by_dram});
+  // CTAs of one warpgroup can leave a thin second wave. The first cannot make up for it, if memory held it
+  // back.
+  const bool ends_thin = plan.consumers_n * plan.consumers_k == 1 && waves == 2 &&
+                         ctas - resident < kWarpgroupsForDram && by_dram > by_sm;
+  const double thin_wave = ends_thin ? chunks * kStall : 0;
   const double held_stages = warpgroup::releases_eagerly(format, plan.tile_m) ? 0 : kHeldStages;
   const double late_chunks = chunks * waves * kLateChunk / (plan.stages - held_stages);
 
@@ -115,7 +122,7 @@ double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu
   const double exposed_ends = resident == 1 ? ctas : 1 + (ctas - 1) * kExposed / resident;
 
   const double terms_launch = problem.two_terms && !plan.makes_terms ? kTermsLaunch : 0;
-  return kLaunch + late_chunks + terms_launch + main_loop + ends * exposed_ends;
+  return kLaunch + late_chunks + terms_launch + main_loop + thin_wave + ends * exposed_ends;
 }
 
 }  // namespace jax_nvfp4

@@ -8,8 +8,8 @@ namespace jax_nvfp4 {
 
 constexpr int kMostPendingCopies = 3;
 
-// Until at most `pending` of the thread's groups of copies are in flight. The instruction takes only a constant,
-// so this waits for fewer and fewer, and leaves by one branch.
+// Until at most `pending` of the thread's groups of copies are in flight. The instruction takes only a
+// constant, so this waits for fewer and fewer, and leaves by one branch.
 template <int Pending = kMostPendingCopies>
 __device__ __forceinline__ void wait_for_copies(int pending) {
   ptx::cp_async_wait<Pending>();
@@ -26,9 +26,9 @@ constexpr int steps_per_read(FormatTraits format, int tiles) {
   return tiles * 2 * format.code_bits < kMostCodeWords || tiles == 1 ? kSteps : kSteps / 2;
 }
 
-// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)` of
-// the row at which the lane points `ldmatrix` for fragment f. `meanwhile(step)` runs before each step's MMAs,
-// which is how a kernel spreads its copies among them.
+// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)`
+// of the row at which the lane points `ldmatrix` for fragment f. `meanwhile(step)` runs before each step's
+// MMAs, which is how a kernel spreads its copies among them.
 template <class Format, int Tiles, int Fragments, class LaneRow, class Meanwhile>
 __device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t weights,
                                                LaneRow lane_row, Meanwhile meanwhile) {

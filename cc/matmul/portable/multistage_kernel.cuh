@@ -1,4 +1,4 @@
-// The `mma.sync` kernel whose warps share their activations: the portable path's, for all but the smallest
+// The `mma.sync` kernel whose warps share their activations: the portable path's, for all but the shortest
 // calls.
 //
 // A *pipeline* is a ring of stages, and the warps that fill it by `cp.async` and multiply from it. A stage is
@@ -6,9 +6,9 @@
 // once for each chunk. Above 64 rows, two warps share each strip and take half of the rows each.
 //
 // Usually a CTA has one pipeline, which takes the segments of K one after another and keeps a running total.
-// Where that would leave SMs idle, each segment has a pipeline of its own, and they add up their sums at the end.
-// Those are in one CTA; or from sm_90 on they may be the CTAs of a cluster, which can then be wider, and so load
-// the activations less often.
+// Where that would leave SMs idle, each segment has a pipeline of its own, and they add up their sums at the
+// end. Those are in one CTA; or from sm_90 on they may be the CTAs of a cluster, which can then be wider, and
+// so load the activations less often.
 #pragma once
 
 #include "device/pdl.cuh"
@@ -60,8 +60,8 @@ class Loader {
     if (part == Parts - 1) weights_ += kBlockBytes;
   }
 
-  // A chunk's rows take `copy_extra_turns` first, which only a pipeline of few warps has, and then this. It has no
-  // branch, so that it can go among the MMAs.
+  // A chunk's rows take `copy_extra_turns` first, which only a pipeline of few warps has, and then this. It
+  // has no branch, so that it can go among the MMAs.
   template <int Parts = 1>
   __device__ __forceinline__ void copy_usual_turns(bool wanted, uint32_t stage, int part = 0) {
     constexpr int kTurns = Shape.usual_turns();
@@ -88,7 +88,8 @@ class Loader {
  private:
   static constexpr int kBlockBytes = kTilesPerBlock * TileBytes, kStripBytes = Shape.warp_tiles * TileBytes;
 
-  __device__ __forceinline__ void copy_turn(bool wanted, uint32_t stage, int turn, const uint16_t* from) const {
+  __device__ __forceinline__ void copy_turn(bool wanted, uint32_t stage, int turn,
+                                            const uint16_t* from) const {
     const int bytes = inputs_left_ > 0 ? 16 : 0;  // the tail must be zeros: NaN times a weight of zero is NaN
     const uint32_t to = stage + rows_offset_ + turn * layout_.rows_per_turn.value * kPaddedRowBytes;
     ptx::cp_async(wanted && turn < turns_, to, from, bytes);
@@ -102,8 +103,9 @@ class Loader {
   int inputs_left_;
 };
 
-// The running total over a pipeline's segments. It is used only where a segment ends, so it usually lives in local
-// memory, and leaves the registers to more sums or more warps. Short segments would rather have it in registers.
+// The running total over a pipeline's segments. It is used only where a segment ends, so it usually lives in
+// local memory, and leaves the registers to more sums or more warps. Short segments would rather have it in
+// registers.
 template <int Tiles, int Fragments, bool InRegisters>
 class RunningTotal {
  public:
@@ -152,11 +154,12 @@ struct CtasOfCluster {
   }
 };
 
-// The split-K reduction, once every pipeline has written its sums. The pipelines deal out each warp's fragments.
-// `address` is that of the lane's share of its first, in the CTA's first pipeline.
+// The split-K reduction, once every pipeline has written its sums. The pipelines deal out each warp's
+// fragments. `address` is that of the lane's share of its first, in the CTA's first pipeline.
 template <int Tiles, int Fragments, class Peers>
-__device__ __forceinline__ void reduce_and_store(const MatmulParams& p, float rescale, int output, RowTile rows,
-                                                 int segment, int segments, uint32_t address, Peers peers) {
+__device__ __forceinline__ void reduce_and_store(const MatmulParams& p, float rescale, int output,
+                                                 RowTile rows, int segment, int segments, uint32_t address,
+                                                 Peers peers) {
   Epilogue epilogue;
   Destination<1> destination;
   const auto prepare = [&](int fragment) {
@@ -181,7 +184,8 @@ __device__ __forceinline__ void reduce_and_store(const MatmulParams& p, float re
 
 // Launched with a block of (32, a pipeline's warps, pipelines), and a CTA or a cluster per tile.
 template <class Format, int TileM, int WarpTiles, bool TotalInRegisters>
-__global__ void __launch_bounds__(32 * (Tiling{TileM, WarpTiles, TotalInRegisters}.most_warps(kTraitsOf<Format>)), 1)
+__global__ void __launch_bounds__(
+    32 * (Tiling{TileM, WarpTiles, TotalInRegisters}.most_warps(kTraitsOf<Format>)), 1)
     kernel(Pdl pdl, const __grid_constant__ MatmulParams p, const __grid_constant__ TileScheduler scheduler,
            const __grid_constant__ Layout layout) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
@@ -200,7 +204,7 @@ __global__ void __launch_bounds__(32 * (Tiling{TileM, WarpTiles, TotalInRegister
   }
   const uint32_t lane = threadIdx.x, warp = threadIdx.y, pipeline = ptx::uniform(threadIdx.z);
   const int strip = tile.first_strip + warp / kShape.warps_m();
-  const int first_row = warp % kShape.warps_m() * 8 * kFragments;  // in the tile
+  const int first_row = warp % kShape.warps_m() * 8 * kFragments;               // in the tile
   const int first_segment = pipeline + layout.cluster_k.remainder(blockIdx.x);  // one of the two is zero
   const int first_chunk = layout.segment_chunks.first(first_segment);
   const int chunks = layout.segment_chunks.first(first_segment + layout.segments_per_pipeline) - first_chunk;
@@ -212,7 +216,8 @@ __global__ void __launch_bounds__(32 * (Tiling{TileM, WarpTiles, TotalInRegister
   Loader<kTileBytes, kShape> loader(p, layout, first_rows, warp, strip, first_chunk);
   const int prefetched = min(pdl.starts_early ? layout.stages - 1 : 1, chunks);
 #pragma unroll 1
-  for (int chunk = 0; chunk < prefetched; ++chunk) loader.copy_weights(true, ring + chunk * layout.stage_bytes);
+  for (int chunk = 0; chunk < prefetched; ++chunk)
+    loader.copy_weights(true, ring + chunk * layout.stage_bytes);
   trigger_next_kernel(pdl);
   if (pdl.starts_early) wait_for_previous_kernel();
 #pragma unroll 1

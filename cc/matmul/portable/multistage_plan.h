@@ -16,11 +16,10 @@ struct Tiling {
   constexpr int warps_m() const { return tile_m > 64 ? 2 : 1; }       // that share a strip
   constexpr int fragments() const { return tile_m / warps_m() / 8; }  // of a warp, along M
 
-  // Of the copies of one chunk's rows, in which every warp takes two. It asks for a warp per 32 rows.
-  constexpr int most_turns() const { return std::min(tile_m / 2, 16); }
-
-  // The turns that a pipeline of four warps needs, or of eight above 64 rows.
+  // A pipeline copies a chunk's rows in *turns*, in which each warp takes two. Four warps for each share of
+  // the rows need the usual number, and no plan has so few warps as to need more than the most.
   constexpr int usual_turns() const { return fragments(); }
+  constexpr int most_turns() const { return std::min(tile_m / 2, 16); }
 
   // A chunk's copies are issued in so many parts. All at once they would hold up the loads of a large tile's
   // operands, but every part costs a few instructions.
@@ -44,7 +43,13 @@ struct Tiling {
   bool operator==(const Tiling&) const = default;
 };
 
-constexpr Tiling kTilings[] = {{8, 1}, {16, 1}, {16, 2}, {32, 2}, {64, 2}, {64, 2, true}, {64, 4}, {128, 2}, {128, 4}};
+constexpr Tiling kTilings[] = {
+    {.tile_m = 8, .warp_tiles = 1},   {.tile_m = 16, .warp_tiles = 1},
+    {.tile_m = 16, .warp_tiles = 2},  {.tile_m = 32, .warp_tiles = 2},
+    {.tile_m = 64, .warp_tiles = 2},  {.tile_m = 64, .warp_tiles = 2, .total_in_registers = true},
+    {.tile_m = 64, .warp_tiles = 4},  {.tile_m = 128, .warp_tiles = 2},
+    {.tile_m = 128, .warp_tiles = 4},
+};
 
 // Each tiling costs build time in every format.
 constexpr bool is_built(Tiling tiling, FormatTraits format) {
@@ -77,7 +82,8 @@ Layout make_layout(const Problem& problem, const Plan& plan);
 std::vector<Plan> plans(const Problem& problem, int segments);
 
 constexpr Tiling tiling_of(const Plan& plan) {
-  return {.tile_m = plan.tile_m, .warp_tiles = plan.warp_tiles, .total_in_registers = plan.total_in_registers};
+  return {
+      .tile_m = plan.tile_m, .warp_tiles = plan.warp_tiles, .total_in_registers = plan.total_in_registers};
 }
 
 }  // namespace jax_nvfp4::multistage

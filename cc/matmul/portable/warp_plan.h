@@ -22,7 +22,8 @@ struct Layout {
 Layout make_layout(const Problem& problem, const Plan& plan);
 int shared_bytes(const Problem& problem, const Plan& plan);
 
-// Its warps never meet in their main loop. That wins where a call is short and its activations are still small.
+// Its warps never meet in their main loop. That wins where a call is short and its activations are still
+// small.
 constexpr bool beats_multistage(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   const bool is_one_wave = plan.clusters_n <= gpu.sms && plan.segments > 1 && plan.stages == kMaxStages;
   return is_one_wave && plan.warp_tiles == 2 && has_one_row_tile(problem, 8) && problem.m > 4;
