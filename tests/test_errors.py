@@ -99,7 +99,7 @@ CASES = [
     (lambda w: quantize(DENSE[:20]), "K must be a multiple of 16, such as 32"),
     (lambda w: quantize(DENSE[0]), r"dense has shape \(5,\)"),
     (lambda w: quantize(DENSE.astype("i4")), "dense is int32"),
-    (lambda w: quantize(DENSE, "int4"), "format is 'int4'; it must be 'nvfp4', 'bf16' or 'f16'"),
+    (lambda w: quantize(DENSE, "int4"), "format is 'int4'; it must be 'nvfp4', 'fp8', 'bf16' or 'f16'"),
     (lambda w: quantize(DENSE, method="mse"), "method is 'mse'; it must be 'search' or 'absmax'"),
     (lambda w: quantize(with_value(DENSE, (7, 2), np.inf)), r"dense is NaN or infinite at \[7, 2\]"),
     (lambda w: quantize(with_value(DENSE, (7, 2), 1e6), "f16"), r"overflows 'f16' at \[7, 2\]"),

@@ -1,17 +1,16 @@
 """Full-range random inputs. NumPy makes them, since every JAX operation would have to be compiled."""
 
-import dataclasses
 import functools
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
-from jax_nvfp4._formats import FORMATS, ggml
+from jax_nvfp4._formats import ggml
 from jax_nvfp4._weight.convert import from_dense, from_fp8, from_gguf, from_nvfp4
 from jax_nvfp4._weight.decode import dequantize
-from jax_nvfp4._weight.weight import QuantizedWeight, wrap
+from jax_nvfp4._weight.synthetic import repeated, rescaled
+from jax_nvfp4._weight.weight import QuantizedWeight
 
 SHAPE = (2304, 1280)  # K and N of every format's weight; N divides into heads of any size
 INTEGER_FORMATS = [name for name in ggml.TYPES if not name.endswith("FP4")]
@@ -65,11 +64,9 @@ def weight(format: str, k: int, n: int) -> tuple[QuantizedWeight, np.ndarray]:
     w = _packed(format, k, n)
     dense = np.asarray(dequantize(w))
     factor = np.float32(np.sqrt(n / np.square(dense).sum(dtype=np.float64)))
-    return dataclasses.replace(w, _scale=jax.device_put(np.asarray(w._scale) * factor)), dense * factor
+    return rescaled(w, factor), dense * factor
 
 
 def tiled_weight(format: str, k: int, n: int) -> QuantizedWeight:
     """A new weight in any shape of whole blocks, at no cost in compiling: it repeats the blocks of another."""
-    w, (block_n, block_k, words) = weight(format, *SHAPE)[0], FORMATS[format].block_shape
-    packed = np.resize(np.asarray(w._packed), (n // block_n, k // block_k, words))
-    return wrap(format, (k, n), jax.device_put(packed), w._scale)
+    return repeated(weight(format, *SHAPE)[0], k, n)
