@@ -118,7 +118,8 @@ def test_an_interrupted_suite_loses_nothing(card, tmp_path, resume):
 @pytest.fixture
 def command(card, tmp_path, monkeypatch):
     """The command line, on a folder that has this card's results of one suite."""
-    monkeypatch.setattr(run.jax, "devices", lambda cpus=run.jax.devices("cpu"): cpus)  # on a GPU's machine too
+    cpus = run.jax.devices("cpu")
+    monkeypatch.setattr(run.jax, "devices", lambda: cpus)  # on a GPU's machine too
     run.update(tmp_path / "cpu.json", ["odd"], run.PEERS, resume=False)
     card.timed, card.compiled = 0, []
     monkeypatch.setattr(run.jax, "default_backend", lambda: "gpu")
