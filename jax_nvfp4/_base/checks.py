@@ -117,6 +117,17 @@ def indices(what: str, value: Any, allowed: Sequence[Any]) -> Array:
     return data
 
 
+def int32_indices(what: str, value: Any) -> jax.Array:
+    """Integers of any type as int32. One that does not fit stays negative, or too large for any array."""
+    data = array(what, value)
+    if not jnp.issubdtype(data.dtype, jnp.integer):
+        raise TypeError(f"{what} is {data.dtype.name}; it must be an integer type, such as int32")
+    if not np.can_cast(data.dtype, np.int32):
+        lowest = max(-1, jnp.iinfo(data.dtype).min)
+        data = data.clip(*np.array([lowest, np.iinfo(np.int32).max], data.dtype))
+    return jnp.asarray(data.astype(np.int32))
+
+
 def real(what: str, value: Any) -> Array:
     """`value` as float32, on the host unless it is traced."""
     data = array(what, value)

@@ -28,7 +28,7 @@ class _Spec:
 
 
 def _contract(
-    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, q_scale: Any = None
+    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, q_scale: Any = None, sinks: Any = None
 ) -> list[jax.ShapeDtypeStruct]:
     """Under `vmap` there are several axes of sequences."""
     _cache.check_leaves("paged_attention", cache)
@@ -39,6 +39,7 @@ def _contract(
             f"paged_attention: q has {q.shape[-2]} heads of {q.shape[-1]}, but the cache has {kv_heads} of {head_dim}; "
             f"q must have a multiple of {kv_heads} heads, of the same size"
         )
+    checks.floats("paged_attention: sinks", sinks, q.shape[-2:-1], "one per head of q")
     if positions.shape != q.shape[:-2]:
         raise ValueError(
             f"paged_attention: positions has shape {positions.shape}; it must be {q.shape[:-2]}, one per query"
@@ -73,6 +74,7 @@ def _reference(
     page_table: jax.Array,
     positions: jax.Array,
     q_scale: jax.Array | float = 1.0,
+    sinks: jax.Array | None = None,
 ) -> list[jax.Array]:
     """In the einsums, s is a query, t a token of the context, h a KV head, g one of its Q heads, and d a feature."""
     keys, values = _contexts(cache, page_table)
@@ -84,7 +86,11 @@ def _reference(
     age = positions - jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
     visible = (age >= 0) & (age < spec.window)
     logits = jnp.where(visible, scores * (spec.softmax_scale * cache.k_scale * q_scale), -jnp.inf)
-    out = jnp.einsum("...shgt,...thd->...shgd", jax.nn.softmax(logits), values, precision=jax.lax.Precision.HIGHEST)
+    if sinks is not None:  # one more logit, which has no value
+        sinks = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (*logits.shape[:-1], 1))
+        logits = jnp.concatenate([logits, sinks], axis=-1)
+    weights = jax.nn.softmax(logits)[..., :length]
+    out = jnp.einsum("...shgt,...thd->...shgd", weights, values, precision=jax.lax.Precision.HIGHEST)
 
     out = jnp.where(positions >= length, jnp.nan, out * cache.v_scale)  # past the table
     out = jnp.where(positions < 0, 0, out)  # padding
@@ -128,6 +134,7 @@ _ATTENTION = Operation(
         "page_table": Buffer(Access.EARLY, rows=True),
         "positions": Buffer(Access.EARLY, rows=True),
         "q_scale": Buffer(Access.EARLY),
+        "sinks": Buffer(Access.EARLY),
     },
     options={
         "head_dim": int,
@@ -161,6 +168,7 @@ def _on_mesh(
         page_table=meshes.Placed(operands["page_table"], meshes.spec(sequences)),
         positions=meshes.Placed(operands["positions"], meshes.spec(sequences, queries)),
         q_scale=meshes.Placed(operands.get("q_scale"), meshes.spec()),
+        sinks=meshes.Placed(operands.get("sinks"), meshes.spec(heads)),
     )
 
 
@@ -185,6 +193,7 @@ def paged_attention(
     softmax_scale: ArrayLike | None = None,
     q_scale: ArrayLike | None = None,
     window: int | None = None,
+    sinks: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -201,6 +210,7 @@ def paged_attention(
       softmax_scale: what multiplies the scores; by default `head_dim ** -0.5`.
       q_scale: what `fused_qkv` divided an E4M3 `q` by.
       window: a query reads only this many positions, its own included.
+      sinks: `[q_heads]`. A head's `exp(sink)` joins its softmax's denominator, with no scale. `-inf` is no sink.
       out_dtype: bfloat16, float16 or float32; by default `q`'s, or bfloat16 if that is E4M3.
       implementation: as in `matmul`.
 
@@ -229,7 +239,7 @@ def paged_attention(
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
-    operands = checks.operands("paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale)
+    operands = checks.operands("paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, sinks=sinks)
     if (mesh := meshes.explicit("paged_attention", operands, cache)) is not None:
         return _on_mesh(mesh, spec, implementation, cache, **operands)
     return _ATTENTION(spec, implementation, cache=cache, **operands)[0]

@@ -13,7 +13,7 @@ _SLAB_ELEMENTS = 2**22
 
 
 def times_transpose(y: jax.Array, w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
-    """`y @ dequantize(w).T`, summed in float32 and rounded to `dtype`. `w` has no `pre_quant_scale`."""
+    """`y @ dequantize(w).T`, in float32, for a result that will be rounded to `dtype`. No `pre_quant_scale`."""
     k, n = w.shape
     block_n, block_k, _ = FORMATS[w.format].block_shape
     n_blocks, k_blocks = -(-n // block_n), -(-k // block_k)
@@ -39,4 +39,4 @@ def times_transpose(y: jax.Array, w: QuantizedWeight, dtype: np.dtype) -> jax.Ar
         return jax.lax.fori_loop(0, steps, lambda i, total: total + product(i * height, height), last)
 
     parts = [columns(first, min(blocks_per_slab, k_blocks - first)) for first in range(0, k_blocks, blocks_per_slab)]
-    return jnp.concatenate(parts, axis=-1)[..., :k].astype(dtype)
+    return jnp.concatenate(parts, axis=-1)[..., :k]

@@ -55,7 +55,7 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     _cache.check_leaves("fused_qkv", cache)
     if "x" in operands:
         x, k, n = operands["x"], _weights(operands)[0].shape[0], sum(spec.widths(cache))
-        projection.check_inputs("fused_qkv", x, operands.get("norm"), operands.get("bias"), k, n)
+        projection.check_inputs("fused_qkv", x, operands.get("norm"), operands.get("bias"), operands.get("addend"), k, n)
         rows = x.shape[:-1]
     else:
         rows = operands["projected"][0].shape[:-1]
@@ -94,7 +94,8 @@ def _stored(pages: jax.Array, slots: jax.Array, heads: jax.Array) -> jax.Array:
 def _reference(spec: _Spec, cache: PagedKVCache, slots: jax.Array, **operands: Any) -> list[jax.Array]:
     if "x" in operands:
         parts = [projection.reference(operands["x"], w, operands.get("norm"), spec.eps) for w in _weights(operands)]
-        projected = _split(plus(jnp.concatenate(parts, axis=-1), operands.get("bias")), spec.widths(cache))
+        total = plus(plus(jnp.concatenate(parts, axis=-1), operands.get("bias")), operands.get("addend"))
+        projected = _split(total, spec.widths(cache))
     else:
         projected = operands["projected"]
     head_dim = cache.k.shape[-1]
@@ -133,6 +134,7 @@ _FUSED_QKV = Operation(
         "separate": weight_buffers("wq_") | weight_buffers("wk_") | weight_buffers("wv_"),
         "norm": Buffer(Access.EARLY),
         "bias": Buffer(Access.EARLY),
+        "addend": Buffer(Access.AWAITED),
         "projected": dict.fromkeys(("q_projected", "k_projected", "v_projected"), Buffer(Access.AWAITED)),
         "cache": {
             "k": Buffer(Access.UPDATED, result="k_out", bulky=True),
@@ -175,10 +177,8 @@ def _q_heads(weights: Sequence[QuantizedWeight], kv_heads: int, head_dim: int) -
 
 
 def _one_kernel_reads(weights: Sequence[QuantizedWeight]) -> bool:
-    """Whether they have one format, which has a kernel, and take the same activations."""
+    """Whether they have one format, and take the same activations."""
     first = weights[0]
-    if first.format == "f32":
-        return False
     return len(weights) == 1 or all(w.format == first.format and pre_quant_scale(w) is None for w in weights)
 
 
@@ -187,26 +187,25 @@ def _on_device(
     implementation: str | None,
     weights: Sequence[QuantizedWeight],
     x: jax.Array,
+    added: dict[str, jax.Array],
     norm: jax.Array | None = None,
-    bias: jax.Array | None = None,
     **for_heads: Any,
 ) -> list[jax.Array]:
+    """`added` has any `bias` and `addend`."""
     for w in weights:
         check_one_piece("fused_qkv", w)
     if _one_kernel_reads(weights):
         x, norm, first = fold_smoothing("fused_qkv", x, norm, weights[0])
         joined, separate = (first, None) if len(weights) == 1 else (None, tuple(weights))
         return _FUSED_QKV(
-            spec, implementation, x=x, joined=joined, separate=separate, norm=norm, bias=bias, **for_heads
+            spec, implementation, x=x, joined=joined, separate=separate, norm=norm, **added, **for_heads
         )
 
-    biases = [None] * len(weights) if bias is None else _split(bias, [w.shape[1] for w in weights])
-    projected = [
-        matmul(x, w, bias=part, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation)
-        for w, part in zip(weights, biases, strict=True)
-    ]
-    if len(weights) == 1:
-        projected = _split(projected[0], spec.widths(for_heads["cache"]))
+    parts = {name: _split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
+    projected = []
+    for i, w in enumerate(weights):
+        own: dict[str, Any] = {name: pieces[i] for name, pieces in parts.items()}
+        projected.append(matmul(x, w, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation, **own))
     return _FUSED_QKV(spec, implementation, projected=tuple(projected), **for_heads)
 
 
@@ -224,7 +223,7 @@ def _on_mesh(
     implementation: str | None,
     weights: list[QuantizedWeight],
     cache: PagedKVCache,
-    bias: jax.Array | None = None,
+    added: dict[str, jax.Array],
     **replicated: Any,
 ) -> list[jax.Array]:
     """Every copy of a page must get every row, so rows are not split."""
@@ -236,12 +235,14 @@ def _on_mesh(
                 f"{'w' if is_joined else 'a weight'} is split as {meshes.spec(*weight_axes(w))}, and the "
                 f"cache as {meshes.spec((), (), heads)}"
             )
-    # Each device needs its own part of Q's bias, of K's and of V's.
-    biases = None if bias is None else _split(meshes.moved(mesh, bias, meshes.spec()), spec.widths(cache))
+    # Each device needs its own part of what is added to Q, to K and to V.
+    parts = {name: _split(meshes.moved(mesh, array, meshes.spec()), spec.widths(cache)) for name, array in added.items()}
+    by_heads = {name: meshes.spec(*[()] * (array.ndim - 1), heads) for name, array in added.items()}
 
-    def on_shards(biases: Sequence[jax.Array] = (), **shards: Any) -> list[jax.Array]:
+    def on_shards(parts: dict[str, list[jax.Array]], **shards: Any) -> list[jax.Array]:
         own = dataclasses.replace(spec, q_heads=spec.q_heads // count)
-        return _on_device(own, implementation, bias=jnp.concatenate(biases) if biases else None, **shards)
+        joined = {name: jnp.concatenate(pieces, axis=-1) for name, pieces in parts.items()}
+        return _on_device(own, implementation, added=joined, **shards)
 
     rows = [()] * (replicated["x"].ndim - 1)
     pages = meshes.spec((), (), heads)
@@ -251,7 +252,7 @@ def _on_mesh(
         [meshes.spec(*rows, heads), pages, pages],
         weights=meshes.Placed(weights, [weight_specs(w, [(), heads]) for w in weights], bulky=True),
         cache=_cache.placed(cache, heads),
-        biases=meshes.Placed(biases, meshes.spec(heads)),
+        parts=meshes.Placed(parts, by_heads),
         **{name: meshes.Placed(tree, meshes.spec()) for name, tree in replicated.items()},
     )
 
@@ -291,6 +292,7 @@ def fused_qkv(
     eps: float = 1e-6,
     rope: tuple[ArrayLike, ArrayLike] | None = None,
     bias: ArrayLike | None = None,
+    addend: ArrayLike | None = None,
     q_scale: ArrayLike | None = None,
     norm: ArrayLike | None = None,
     implementation: str | None = None,
@@ -307,6 +309,7 @@ def fused_qkv(
       eps: what every norm here adds to the mean square.
       rope: `(cos, sin)`, each `[..., head_dim/2]`. Feature `i` turns with feature `i + head_dim/2`.
       bias: `[N]`, for all the outputs.
+      addend: `[..., N]`, added after `bias` and before the heads' norms and RoPE, as a LoRA term must be.
       q_scale: a scalar. With it, Q comes back as the E4M3 of `q / q_scale`.
       norm: gains `[K]`, for RMSNorm of `x`, as in `matmul`.
       implementation: as in `matmul`.
@@ -326,13 +329,14 @@ def fused_qkv(
     spec = _Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps))
 
     k, n = weights[0].shape[0], sum(spec.widths(operands["cache"]))
-    check_activations("fused_qkv", x, k, n)
+    check_activations("fused_qkv", x, (k, n))
     slots = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
-    operands |= checks.operands("fused_qkv", slots=slots, bias=bias, norm=norm, q_norm=q_norm, k_norm=k_norm)
-    checks.floats("fused_qkv: bias", operands.get("bias"), (n,), "one per output")
+    operands |= checks.operands("fused_qkv", slots=slots, norm=norm, q_norm=q_norm, k_norm=k_norm)
+    added = checks.operands("fused_qkv", bias=bias, addend=addend)
+    projection.check_inputs("fused_qkv", x, operands.get("norm"), added.get("bias"), added.get("addend"), k, n)
 
-    if (mesh := meshes.explicit("fused_qkv", operands, weights)) is not None:
-        q, keys, values = _on_mesh(mesh, spec, implementation, weights, **operands)
+    if (mesh := meshes.explicit("fused_qkv", operands, added, weights)) is not None:
+        q, keys, values = _on_mesh(mesh, spec, implementation, weights, added=added, **operands)
     else:
-        q, keys, values = _on_device(spec, implementation, weights, **operands)
+        q, keys, values = _on_device(spec, implementation, weights, added=added, **operands)
     return q, dataclasses.replace(cache, k=keys, v=values)
