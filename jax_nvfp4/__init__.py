@@ -8,9 +8,13 @@ from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._formats.swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._io import load_weights, save_weights
 from jax_nvfp4._ops.attention import paged_attention
+from jax_nvfp4._ops.experts import expert_matmul
 from jax_nvfp4._ops.gemv import nvfp4_gemv
 from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.norm import rms_norm
 from jax_nvfp4._ops.qkv import fused_qkv
+from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._ops.route import route
 from jax_nvfp4._ops.softmax import log_softmax
 from jax_nvfp4._runtime.chain import chain
 from jax_nvfp4._weight import QuantizedWeight
@@ -29,6 +33,7 @@ __all__ = [
     "concatenate",
     "dequantize",
     "embed",
+    "expert_matmul",
     "from_fp8",
     "from_gguf",
     "from_nvfp4",
@@ -41,6 +46,9 @@ __all__ = [
     "paged_attention",
     "quantize",
     "quantize_vector",
+    "ragged_dot",
+    "rms_norm",
+    "route",
     "save_weights",
     "shard",
     "swizzle_scales",

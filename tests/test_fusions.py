@@ -89,7 +89,7 @@ def test_interleave_keeps_each_value(format):
         (6, {"eps": 0}, "eps is 0; it must be positive"),
         (6, {"residual": np.ones(6, "f4")}, r"residual has shape \(6,\); it must be \(2, 6\)"),
         (6, {"residual": np.ones((2, 6), "f4"), "out_dtype": "f2"}, "residual is float32; it must be float16"),
-        (6, {"residual": np.ones((2, 3), "f4"), "swiglu": True}, "swiglu and residual"),
+        (6, {"residual": np.ones((2, 3), "f4"), "swiglu": True}, "a GLU and residual"),
         (5, {"swiglu": True}, "the weight has 5"),
     ],
 )

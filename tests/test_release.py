@@ -121,7 +121,7 @@ def test_stored_leaves_restore(name, implementation):
     assert len(jax.tree.leaves(w)) == sum(key.startswith(f"{name}/leaves") for key in LEAVES)
     np.testing.assert_allclose(jax_nvfp4.dequantize(w), values, rtol=2e-7)
     x = oracle.activations((3, len(values)), "float32")
-    product = jax_nvfp4.matmul(x, w, implementation=None if w.format == "f32" else implementation)  # it has no kernel
+    product = jax_nvfp4.matmul(x, w, implementation=implementation)
     assert oracle.relative_error(product, x.astype("f8") @ values) <= 5e-5
 
 

@@ -239,7 +239,9 @@ def paged_attention(
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
-    operands = checks.operands("paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, sinks=sinks)
+    operands = checks.operands(
+        "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, sinks=sinks
+    )
     if (mesh := meshes.explicit("paged_attention", operands, cache)) is not None:
         return _on_mesh(mesh, spec, implementation, cache, **operands)
     return _ATTENTION(spec, implementation, cache=cache, **operands)[0]

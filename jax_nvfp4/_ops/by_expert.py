@@ -1,7 +1,7 @@
 """Applies each expert of a stack to the rows that chose it, in plain JAX: the reference, and the backward pass.
 
-A *slot* is one of a token's k choices. The slots are sorted by expert, and a loop takes a tile of one expert's slots at a
-time. So only experts that were chosen are decoded, one at a time, and the work is linear in the number of slots.
+A *slot* is one of a token's k choices. The slots are sorted by expert, and a loop takes a tile of one expert's slots
+at a time. So only experts that were chosen are decoded, one by one, and the work is linear in the number of slots.
 """
 
 from collections.abc import Callable

@@ -100,7 +100,7 @@ def _reference(spec: _Spec, x: jax.Array, w: QuantizedWeight, ids: jax.Array, **
 def _jvp(spec: _Spec, implementation: str | None, operands: _Operands, tangents: _Operands) -> tuple[list, list]:
     """The products are linear in `x`, and XLA differentiates the rest.
 
-    The kernels do not keep the products, so this computes them again. That is dropped unless a GLU or the gates need it.
+    The kernels do not keep the products, so this computes them again. XLA drops that where nothing needs it.
     """
     w, ids = operands["w"], operands["ids"]
 

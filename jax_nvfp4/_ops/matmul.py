@@ -166,7 +166,9 @@ def _on_mesh(
         out = _on_device(spec, implementation, **shards)
         return jax.lax.psum(out, k_axes) if k_axes else out  # over one device, which only changes the type
 
-    def with_part_of_k(x: jax.Array, w: QuantizedWeight, inverse: Any = None, norm: Any = None, **added: Any) -> jax.Array:
+    def with_part_of_k(
+        x: jax.Array, w: QuantizedWeight, inverse: Any = None, norm: Any = None, **added: Any
+    ) -> jax.Array:
         """The kernel sees part of each row and of each sum, so XLA does the norm before it and the rest after."""
         if inverse is not None:
             x, gain, w = fold_smoothing("matmul", x, norm, w)

@@ -55,7 +55,9 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     _cache.check_leaves("fused_qkv", cache)
     if "x" in operands:
         x, k, n = operands["x"], _weights(operands)[0].shape[0], sum(spec.widths(cache))
-        projection.check_inputs("fused_qkv", x, operands.get("norm"), operands.get("bias"), operands.get("addend"), k, n)
+        projection.check_inputs(
+            "fused_qkv", x, operands.get("norm"), operands.get("bias"), operands.get("addend"), k, n
+        )
         rows = x.shape[:-1]
     else:
         rows = operands["projected"][0].shape[:-1]
@@ -197,15 +199,15 @@ def _on_device(
     if _one_kernel_reads(weights):
         x, norm, first = fold_smoothing("fused_qkv", x, norm, weights[0])
         joined, separate = (first, None) if len(weights) == 1 else (None, tuple(weights))
-        return _FUSED_QKV(
-            spec, implementation, x=x, joined=joined, separate=separate, norm=norm, **added, **for_heads
-        )
+        return _FUSED_QKV(spec, implementation, x=x, joined=joined, separate=separate, norm=norm, **added, **for_heads)
 
     parts = {name: _split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
     projected = []
     for i, w in enumerate(weights):
         own: dict[str, Any] = {name: pieces[i] for name, pieces in parts.items()}
-        projected.append(matmul(x, w, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation, **own))
+        projected.append(
+            matmul(x, w, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation, **own)
+        )
     return _FUSED_QKV(spec, implementation, projected=tuple(projected), **for_heads)
 
 
@@ -236,7 +238,9 @@ def _on_mesh(
                 f"cache as {meshes.spec((), (), heads)}"
             )
     # Each device needs its own part of what is added to Q, to K and to V.
-    parts = {name: _split(meshes.moved(mesh, array, meshes.spec()), spec.widths(cache)) for name, array in added.items()}
+    parts = {
+        name: _split(meshes.moved(mesh, array, meshes.spec()), spec.widths(cache)) for name, array in added.items()
+    }
     by_heads = {name: meshes.spec(*[()] * (array.ndim - 1), heads) for name, array in added.items()}
 
     def on_shards(parts: dict[str, list[jax.Array]], **shards: Any) -> list[jax.Array]:
