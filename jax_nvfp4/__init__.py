@@ -20,7 +20,7 @@ from jax_nvfp4._runtime.chain import chain
 from jax_nvfp4._weight import QuantizedWeight
 from jax_nvfp4._weight.convert import from_fp8, from_gguf, from_nvfp4, to_nvfp4
 from jax_nvfp4._weight.decode import dequantize, embed
-from jax_nvfp4._weight.join import concatenate, interleave
+from jax_nvfp4._weight.join import concatenate, interleave, stack
 from jax_nvfp4._weight.quantize import quantize, quantize_vector
 from jax_nvfp4._weight.shard import shard
 
@@ -51,6 +51,7 @@ __all__ = [
     "route",
     "save_weights",
     "shard",
+    "stack",
     "swizzle_scales",
     "to_nvfp4",
     "unswizzle_scales",

@@ -211,5 +211,5 @@ def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
     if w.format == "fp8_block":
         codes, scales = to_fp8_blocks(w)
         return parts | {"weight": codes, "weight_scale_inv": scales[::scale_rows]}
-    parts["weight"] = float_codes(w, _FLOAT_FORMATS[w.format])
+    parts["weight"] = float_codes(w, dtype=_FLOAT_FORMATS[w.format])
     return parts | {"weight_scale": global_scale(w)} if w.format == "fp8" else parts

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.base import Fields
+from jax_nvfp4._weight.matrices import per_matrix
 from jax_nvfp4._weight.pieces import whole
 from jax_nvfp4._weight.weight import (
     QuantizedWeight,
@@ -31,14 +32,16 @@ def _rows(w: QuantizedWeight, fields: Fields, scale: jax.Array) -> jax.Array:
 
 
 def dense_rows(w: QuantizedWeight) -> jax.Array:
-    """The float32 values `[N, K]`."""
+    """The float32 values `[..., N, K]`."""
+    if len(w.shape) > 2:
+        return jax.vmap(dense_rows)(w)
     codes, side = FORMATS[w.format].unpack(w._packed)
     n = w.shape[1]
     return _rows(w, (codes[:n], side[:n]), w._scale)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def float_codes(w: QuantizedWeight, dtype: DTypeLike) -> jax.Array:
+@per_matrix
+def float_codes(w: QuantizedWeight, *, dtype: DTypeLike) -> jax.Array:
     """The codes `[N, K]` of a weight whose codes are whole floats of `dtype`, as a file stores them."""
     format, (k, n) = FORMATS[w.format], w.shape
     codes, _ = format.unpack(w._packed)
@@ -48,7 +51,7 @@ def float_codes(w: QuantizedWeight, dtype: DTypeLike) -> jax.Array:
 
 def unscaled_rows(w: QuantizedWeight) -> jax.Array:
     """`dense_rows` without the global scale or `pre_quant_scale`: the values that the kernels multiply by."""
-    return dense_rows(wrap(w.format, (w.shape[0], w.shape[1]), w._packed, jnp.ones((), jnp.float32)))
+    return dense_rows(wrap(w.format, (w.shape[-2], w.shape[-1]), w._packed, jnp.ones(w.shape[:-2], jnp.float32)))
 
 
 def unscaled_slab(w: QuantizedWeight, first: tuple[ArrayLike, ArrayLike], size: tuple[int, int]) -> jax.Array:
@@ -58,10 +61,8 @@ def unscaled_slab(w: QuantizedWeight, first: tuple[ArrayLike, ArrayLike], size: 
     return dense_rows(wrap(w.format, (size[1] * block_k, size[0] * block_n), slab, jnp.ones((), jnp.float32)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
-    if len(w.shape) > 2:
-        return jax.vmap(lambda one: _dequantize(one, dtype))(w)
+@per_matrix
+def _dequantize(w: QuantizedWeight, *, dtype: np.dtype) -> jax.Array:
     stack_shape("dequantize", w)  # of a shard, perhaps
     return dense_rows(whole(w)).T.astype(dtype)
 
@@ -76,9 +77,9 @@ def dequantize(w: QuantizedWeight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     w = jax.tree.map(functools.partial(frozen, "dequantize"), w)
     mesh = meshes.find(w)
     if mesh is None or meshes.automatic(mesh):
-        return _dequantize(w, dtype)
+        return _dequantize(w, dtype=dtype)
     splits = weight_axes(w)
-    return meshes.per_shard(mesh, lambda w: _dequantize(w, dtype), meshes.spec(*splits), w=placed(w, splits))
+    return meshes.per_shard(mesh, lambda w: _dequantize(w, dtype=dtype), meshes.spec(*splits), w=placed(w, splits))
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -4,7 +4,6 @@ The kernels read whole blocks, so each piece is padded by itself. Pieces that ne
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jax_nvfp4._base import meshes
 from jax_nvfp4._formats import FORMATS, fp4, ggml
 from jax_nvfp4._formats.base import Fields, bytes_to_units, units_to_bytes
+from jax_nvfp4._weight.matrices import per_matrix
 from jax_nvfp4._weight.weight import QuantizedWeight, Side, wrap
 
 _SCALE_BLOCKS = {kind.format.name: kind.inputs for kind in ggml.TYPES.values()} | {"nvfp4": 16, "fp8_block": 128}
@@ -72,11 +72,9 @@ def _with_padding(w: QuantizedWeight, matrix: jax.Array, items_per_chunk: int, g
     return padded.reshape(grid.n * rows, grid.k * chunks, items_per_chunk)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _repack(w: QuantizedWeight, outputs: range, grid: Grid) -> jax.Array:
+@per_matrix
+def _repack(w: QuantizedWeight, *, outputs: range, grid: Grid) -> jax.Array:
     """The packed leaf of some `outputs` of `w`, in another `grid`."""
-    if len(w.shape) > 2:
-        return jax.vmap(lambda one: _repack(one, outputs, grid))(w)
     format = FORMATS[w.format]
     fields = [
         _with_padding(w, _without_padding(w, field)[outputs.start : outputs.stop], field.shape[-1], grid)
@@ -110,7 +108,7 @@ def cut(w: QuantizedWeight, outputs: range, grid: Grid) -> QuantizedWeight:
     packed, scale = w._packed, w._scale
     if len(outputs) < n or not all(map(_is_laid_out, w._sides, grid)):
         w = _gathered(w)
-        packed, scale = _repack(w, outputs, grid), w._scale
+        packed, scale = _repack(w, outputs=outputs, grid=grid), w._scale
         if scale.ndim > len(stack):  # one per output
             scale = scale[..., outputs.start : outputs.stop]
     piece_k, piece_n = k // grid.k, len(outputs) // grid.n
@@ -122,3 +120,8 @@ def cut(w: QuantizedWeight, outputs: range, grid: Grid) -> QuantizedWeight:
 def whole(w: QuantizedWeight) -> QuantizedWeight:
     """The weight as it was before `shard`, for code that reads all of its leaves. This gathers it."""
     return cut(_gathered(w), range(w.shape[-1]), Grid(1, 1))
+
+
+def with_zero_padding(w: QuantizedWeight) -> QuantizedWeight:
+    """A weight in one piece with its padding cleared, as the kernels need it."""
+    return dataclasses.replace(w, _packed=_repack(w, outputs=range(w.shape[-1]), grid=Grid(1, 1)))

@@ -4,13 +4,14 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.export
+import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._base import meshes
+from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._formats import FORMATS
 
 # A change of layout must change these keys, so that leaves saved under the old ones fail to restore.
@@ -47,8 +48,9 @@ class QuantizedWeight:
     """A `(K, N)` matrix, inputs by outputs, packed for `matmul`.
 
     Get one from `quantize`, `load_weights` or a `from_*` function. It is a pytree: pass it to a jitted function
-    as an argument, since a closure would make it a constant of the program. Stacking the leaves of several adds
-    leading axes, for `scan` and `vmap`. The leaves are an in-memory layout, not a storage format.
+    as an argument, since a closure would make it a constant of the program. `stack` adds a leading axis, for
+    `expert_matmul`, `scan` and `vmap`, and `w[e]` takes it away. The leaves are an in-memory layout, not a storage
+    format.
     """
 
     _packed: jax.Array  # uint32 [..., N blocks, K blocks, words]
@@ -63,6 +65,7 @@ class QuantizedWeight:
     # `x @ w`. The module that has `matmul` sets it, so that this one need not import the operations.
     __rmatmul__: ClassVar[Callable[["QuantizedWeight", jax.typing.ArrayLike], jax.Array]]
     __array_ufunc__ = None  # makes NumPy leave `array @ weight` to us
+    __iter__ = None  # or `__getitem__` would let a stack pass for a list of weights
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,6 +90,17 @@ class QuantizedWeight:
         shape = f", shape={self.shape}" if len(getattr(self._packed, "shape", ())) >= 3 else ""
         return f"QuantizedWeight(format={self.format!r}{shape})"
 
+    def __getitem__(self, index: Any) -> "QuantizedWeight":
+        """Indexes the stacked axes as NumPy would. A traced index that is out of range gives a weight of NaN."""
+        if index is Ellipsis:  # which is how Flax reads a variable
+            return self
+        indices = _stack_indices(stack_shape("w[...]", self), index)
+        if not any(isinstance(one, jax.core.Tracer) for one in indices):
+            return cast(QuantizedWeight, jax.tree.map(lambda leaf: leaf[indices], self))
+        w = jax.tree.map(jnp.asarray, self)
+        scale = w._scale.at[indices].get(mode="fill", fill_value=np.nan)
+        return dataclasses.replace(jax.tree.map(lambda leaf: leaf[indices], w), _scale=scale)
+
     def __getattr__(self, name: str) -> Any:
         """Lets a leaf's key path lead to the leaf."""
         if name in _LEAF_KEYS:
@@ -105,6 +119,30 @@ class QuantizedWeight:
 
 
 QuantizedWeight.__module__ = "jax_nvfp4._weight"  # the name in pickles, which need not follow this file
+
+
+def _stack_indices(shape: tuple[int, ...], index: Any) -> tuple[Any, ...]:
+    """`index`, checked, as an integer, an array of them or a slice for each of the first axes of `shape`."""
+    indices = list(index) if isinstance(index, tuple) else [index]
+    if len(indices) > len(shape) - 2:
+        raise IndexError(
+            f"w[...]: w has shape {shape}, and only the axes of a stack, before (K, N), can be indexed; "
+            "embed gives columns, and dequantize the whole matrix"
+        )
+    for axis, (one, size) in enumerate(zip(indices, shape, strict=False)):
+        if isinstance(one, slice):
+            if not range(size)[one]:
+                raise IndexError(f"w[...]: {one} takes none of the {size} weights of a stack of shape {shape}")
+            continue
+        indices[axis] = data = checks.array("w[...]: the index", one)
+        if not jnp.issubdtype(data.dtype, jnp.integer):
+            raise TypeError(f"w[...]: the index is {data.dtype.name}; it must be an integer or a slice")
+        if not isinstance(data, jax.core.Tracer):
+            host = np.asarray(data)
+            if (outside := host[(host < -size) | (host >= size)]).size:
+                raise IndexError(f"w[...]: the index {outside[0]} is out of range for a stack of shape {shape}")
+            indices[axis] = host if host.ndim else int(host)
+    return tuple(indices)
 
 
 def _read_static(data: bytes) -> _Static:
@@ -184,7 +222,7 @@ def matrix_shape(caller: str, w: Any, name: str = "w") -> tuple[int, int]:
     if len(stack_shape(caller, w, name)) != 2:
         raise ValueError(
             f"{caller}: {name} is a stack of weights, of shape {w.shape}; "
-            "take one (K, N) matrix at a time, with jax.vmap or jax.lax.scan"
+            "use expert_matmul, or take one (K, N) matrix at a time, with w[e], jax.vmap or jax.lax.scan"
         )
     return w.shape[0], w.shape[1]
 
