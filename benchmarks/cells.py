@@ -1,7 +1,8 @@
 """What is measured: the suites of (format, shape, rows), and who competes in each."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from jax_nvfp4._formats.ggml import TYPES
 
@@ -42,14 +43,37 @@ STEPS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256)  # rows that fill a tile
 MOST_ROWS = 8192  # up to which switches between kernels are timed
 GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
-SUITES = ("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches", "gemv", "qkv", "attention", "quantize")
+SUITES = (
+    *("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches"),
+    *("experts", "gemv", "qkv", "attention", "quantize"),
+)
 PORTABLE = "portable"  # the suite of Hopper with a build for 90; the others are of a card's own kernels
+
+
+class Mlp(NamedTuple):
+    """A layer's mixture of experts."""
+
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+
+
+MLPS = {
+    "qwen3-30b": Mlp(128, 8, 2048, 768),
+    "qwen3.5-35b": Mlp(256, 8, 2048, 512),
+    "gemma4-26b": Mlp(128, 8, 2816, 704),
+    "gpt-oss-20b": Mlp(32, 4, 2880, 2880),
+}
+MLP_TOKENS = (1, 8, 64, 2048)
+NAMES = {shape: name for name, shape in SHAPES.items()} | {(mlp.width, mlp.hidden): name for name, mlp in MLPS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
     """In "gemv", `rows` is L and `format` the scales' layout. In "attention", it is `n` sequences of `k` positions
-    with `rows` queries each. In "quantize", `format` is the method."""
+    with `rows` queries each. In "quantize", `format` is the method. In "experts", `n` is an expert's width, `k` the
+    hidden size and `rows` the tokens."""
 
     suite: str
     format: str
@@ -59,6 +83,15 @@ class Cell:
     dtype: str = "bfloat16"
     peers: tuple[str, ...] = ()
 
+    @property
+    def shape(self) -> str:
+        """Its name, if it has one."""
+        return NAMES.get((self.n, self.k), f"{self.n}x{self.k}")
+
+    @property
+    def mlp(self) -> Mlp:
+        return MLPS[self.shape]
+
     def fields(self) -> dict[str, object]:
         """What names it among the results."""
         return {key: value for key, value in dataclasses.asdict(self).items() if key != "peers"}
@@ -67,7 +100,7 @@ class Cell:
         return f"{self.suite}: {self.format} {self.n} x {self.k}, {self.rows} rows of {self.dtype}"
 
 
-def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
+def cells(kernel_for: Callable[[int, int, int], str], mlp_tokens: Sequence[int] = MLP_TOKENS) -> Iterator[Cell]:
     """`kernel_for(rows, n, k)` names the kernel that NVFP4 takes."""
     for n, k in SHAPES.values():
         yield from (Cell("nvfp4", "nvfp4", n, k, rows, peers=("humming", "cublas", "jax")) for rows in ROWS)
@@ -92,6 +125,8 @@ def cells(kernel_for: Callable[[int, int, int], str]) -> Iterator[Cell]:
         switches = {rows for rows in range(1, MOST_ROWS) if kernels[rows] != kernels[rows + 1]}
         for rows in sorted(switches | set(STEPS)):
             yield from (Cell("switches", "nvfp4", n, k, rows + more) for more in (0, 1))
+    for mlp in MLPS.values():
+        yield from (Cell("experts", "nvfp4", mlp.width, mlp.hidden, rows, peers=("humming",)) for rows in mlp_tokens)
     for layout in ("plain", "swizzled"):
         yield from (Cell("gemv", layout, *shape, peers=("jax",) * (layout == "plain")) for shape in GEMV_SHAPES)
     for rows in (*ROWS, 512, 4096):

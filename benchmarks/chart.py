@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from report import NAMES
+from cells import NAMES
 
 
 def draw(results: dict[str, Any], path: Path) -> None:

@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cells import MOST_ROWS, PORTABLE, PREFILL_ROWS, ROWS, SHAPES
+from cells import MLP_TOKENS, MLPS, MOST_ROWS, NAMES, PORTABLE, PREFILL_ROWS, ROWS
 
 Row = dict[str, Any]
-NAMES = {shape: name for name, shape in SHAPES.items()}
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -130,6 +129,20 @@ def _switches(rows: list[Row]) -> Iterator[str]:
     yield _table(["N x K", "Rows: the time of one more over theirs"], lines)
 
 
+def _experts(rows: list[Row]) -> Iterator[str]:
+    yield "## A mixture of experts"
+    yield (
+        "The whole MLP, from each token's ids and gates, with NVFP4 weights and uniformly random routing. A row is a "
+        "token. Our time includes sorting them by expert, and Humming's does not."
+    )
+    yield from _against_humming(rows, MLP_TOKENS)
+    lines = []
+    for row in rows:
+        name = NAMES[row["n"], row["k"]]
+        lines.append([name, ", ".join(map(str, MLPS[name])), *_figures(row, "rows", "floor", "ours", "humming")])
+    yield _table(["Model", "Experts, top-k, hidden, width", "Rows", "Floor", "Ours", "Humming"], lines)
+
+
 def _gemv(rows: list[Row]) -> Iterator[str]:
     yield "## NVFP4 x NVFP4 GEMV"
     for layout in ("plain", "swizzled"):
@@ -231,6 +244,7 @@ SECTIONS = {
     "16-bit": _sixteen_bit,
     "prefill": _prefill,
     "switches": _switches,
+    "experts": _experts,
     "gemv": _gemv,
     "qkv": _qkv,
     "attention": _attention,

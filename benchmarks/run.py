@@ -20,7 +20,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs m
 
 import jax
 import report
-from cells import PORTABLE, SUITES, Cell, cells
+import with_jax
+from cells import MLP_TOKENS, PORTABLE, SUITES, Cell, cells
 from chart import draw
 from method import Program
 from report import Row
@@ -106,14 +107,15 @@ def saved(path: Path) -> dict[str, Any] | None:
     return results if results.get("card") == jax.devices()[0].device_kind else None
 
 
-def choose(suites: list[str], peers: list[str]) -> list[Cell]:
+def choose(suites: list[str], peers: list[str], rows: list[int] | None = None) -> list[Cell]:
+    """The suite of experts takes any `rows` in place of its own."""
     native = extension.load()
     gpu = native.gpu()
 
     def kernel_for(rows: int, n: int, k: int) -> str:
         return native.plan("nvfp4", "bfloat16", rows, n, k, gpu)["kernel"] if "switches" in suites else ""
 
-    every = dict.fromkeys(cells(kernel_for))
+    every = dict.fromkeys(cells(kernel_for, rows or MLP_TOKENS))
     return [
         dataclasses.replace(cell, peers=tuple(peer for peer in cell.peers if peer in peers))
         for cell in every
@@ -172,14 +174,14 @@ def trial(path: Path, chosen: list[Cell]) -> list[Row]:
     if results := saved(path):
         limits = {"bytes": results["read_tb_s"] * 1e6, "flops": results["bf16_tflop_s"] * 1e6}
     else:
-        limits = _with_torch().limits()
+        limits = (_with_torch() if any(set(cell.peers) & set(TORCH_PEERS) for cell in chosen) else with_jax).limits()
     compiled = compile_all(chosen)
     return [measure(cell, compiled, limits) for cell in chosen]
 
 
-def narrow(chosen: list[Cell], formats: list[str] | None, rows: list[int] | None) -> list[Cell]:
-    """The cells with those formats and row counts. None means any, and one that no cell has is an error."""
-    for field, wanted in (("format", formats), ("rows", rows)):
+def narrow(chosen: list[Cell], **values: list[Any] | None) -> list[Cell]:
+    """The cells whose fields have those values. None means any, and a value that no cell has is an error."""
+    for field, wanted in values.items():
         if wanted:
             present = sorted({getattr(cell, field) for cell in chosen})
             if absent := [value for value in wanted if value not in present]:
@@ -202,7 +204,7 @@ def suites_to_run(named: list[str] | None, saves: bool) -> list[str]:
     if stands_in and saves and (others := [suite for suite in suites if suite != PORTABLE]):
         raise ValueError(
             f"this build lacks Hopper's tuned kernels, so its {others[0]} suite would pass for theirs; "
-            "build for 90a, or make it a trial with --formats, --rows or --plan-for"
+            "build for 90a, or make it a trial with --formats, --shapes, --rows or --plan-for"
         )
     return suites
 
@@ -222,15 +224,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model", PORTABLE), help="default: all that fit")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--formats", nargs="+", help="a trial: time only these formats, and save nothing")
+    parser.add_argument("--shapes", nargs="+", help="a trial: time only these, such as 8b.o or 2816x2112")
     parser.add_argument("--rows", nargs="+", type=int, help="a trial: time only these row counts, and save nothing")
     parser.add_argument("--plan-for", type=gpus.spelled, choices=gpus.LIMITS, help="a trial: that GPU's launch plans")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--resume", action="store_true", help="keep the cells of a suite that was interrupted")
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")
     options = parser.parse_args(arguments)
-    is_trial = options.formats or options.rows or options.plan_for
+    is_trial = options.formats or options.shapes or options.rows or options.plan_for
     if is_trial and (options.report or options.resume or "model" in (options.suites or ())):
-        parser.error("--formats, --rows and --plan-for save nothing, so they take no --report, --resume or model")
+        parser.error("trials save nothing, so they take no --report, --resume or model")
+    if min(options.rows or [1]) < 1:
+        parser.error("--rows takes counts of 1 or more")
     if options.report:
         write_report(options.out)
         return
@@ -241,7 +246,8 @@ def main(arguments: list[str] | None = None) -> None:
         gpus.plan_for(options.plan_for)
     try:
         suites = suites_to_run(options.suites, saves=not is_trial)
-        chosen = narrow(choose(suites, options.peers), options.formats, options.rows) if is_trial else []
+        every = choose(suites, options.peers, options.rows) if is_trial else []
+        chosen = narrow(every, format=options.formats, shape=options.shapes, rows=options.rows)
     except ValueError as error:
         parser.error(str(error))
     if set(HUMMINGS) <= {peer for cell in chosen for peer in cell.peers}:

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 
+import humming_experts
 import torch
 import triton
 import triton.language as tl
@@ -70,6 +71,8 @@ def _humming_tuning(cell: Cell) -> str:
 
 
 def humming(cell: Cell) -> Program:
+    if cell.suite == "experts":
+        return _walk(cell, humming_experts.layers(cell))
     layers, tuning = _humming_layers(cell.n, cell.k), _humming_tuning(cell)
     return _walk(cell, [functools.partial(layer, tuning_config=tuning) for layer in layers])
 
@@ -94,8 +97,18 @@ def humming_builds(chosen: Sequence[Cell], mma: bool) -> list[Callable[[], objec
 
     if mma:
         _treat_hopper_as_ampere()
-    kernels = {(_humming_layer(cell.n, cell.k).humming_config.to_str(), _humming_tuning(cell)) for cell in chosen}
-    return [functools.partial(HummingKernel.prepare_kernels, layer, None, tuning) for layer, tuning in kernels]
+    kernels = set()
+    for cell in chosen:
+        if cell.suite == "experts":
+            kernels.update(humming_experts.kernels(cell))
+        else:
+            kernels.add((_humming_layer(cell.n, cell.k).humming_config.to_str(), None, _humming_tuning(cell)))
+
+    def build(kernel: tuple[str, str | None, str]) -> None:
+        torch.cuda.set_device(0)  # a new thread has no CUDA context
+        HummingKernel.prepare_kernels(*kernel)
+
+    return [functools.partial(build, kernel) for kernel in kernels]
 
 
 def cudnn(cell: Cell) -> Program:

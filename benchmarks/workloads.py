@@ -9,7 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cells import HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Cell
+import routing
+from cells import HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Cell, Mlp
+from method import copies
+from random_weights import drawn
 
 import jax_nvfp4
 from jax_nvfp4._formats.ggml import TYPES
@@ -21,13 +24,19 @@ class Workload:
     """(inputs, operand, state) to (result, state)."""
     inputs: Any
     """What differs from walk to walk."""
-    operand: Any
-    """What must be cold."""
+    operands: list[Any]
+    """What must be cold: one for each call of a walk. Each gets its own copy of any array that they share."""
     state: Any = None
+
+
+def _cold(operand: Any) -> list[Any]:
+    return [operand] * copies(sum(leaf.nbytes for leaf in jax.tree.leaves(operand)))
 
 
 def least_work(cell: Cell) -> tuple[float, float]:
     """Bytes and floating-point operations."""
+    if cell.suite == "experts":
+        return routing.least_work(cell)
     if cell.suite == "gemv":
         return cell.rows * file_bytes("nvfp4", cell.n, cell.k), 0
     if cell.suite == "attention":
@@ -91,13 +100,32 @@ def _plain_values(codes: jax.Array, scales: jax.Array) -> jax.Array:
 def _matmul(cell: Cell, contender: str) -> Workload:
     x, w = _normal((cell.rows, cell.k), cell.dtype), random_weight(cell.format, cell.n, cell.k)
     if contender != "jax":
-        return Workload(lambda x, w, _: (jax_nvfp4.matmul(x, w), None), x, w)
+        return Workload(lambda x, w, _: (jax_nvfp4.matmul(x, w), None), x, _cold(w))
 
     def plain(x: jax.Array, parts: tuple[jax.Array, ...], _: None) -> tuple[jax.Array, None]:
         total = jnp.dot(x, _plain_values(*parts[:2]).T, preferred_element_type=jnp.float32)
         return (total * parts[2]).astype(x.dtype), None
 
-    return Workload(plain, x, jax_nvfp4.to_nvfp4(w))
+    return Workload(plain, x, _cold(jax_nvfp4.to_nvfp4(w)))
+
+
+@functools.cache
+def _random_experts(mlp: Mlp) -> tuple[jax_nvfp4.QuantizedWeight, jax_nvfp4.QuantizedWeight]:
+    gate_up = drawn("nvfp4", (mlp.experts, mlp.hidden, 2 * mlp.width), seed=0, joined=True)
+    return gate_up, drawn("nvfp4", (mlp.experts, mlp.width, mlp.hidden), seed=1)
+
+
+def _experts(cell: Cell, contender: str) -> Workload:
+    @jax_nvfp4.chain
+    def call(x: jax.Array, layer: Any, _: None) -> tuple[jax.Array, None]:
+        gate_up, down, ids, gates = layer
+        inner = jax_nvfp4.expert_matmul(x, gate_up, ids, glu="silu")
+        return jax_nvfp4.expert_matmul(inner, down, ids, gates=gates), None
+
+    with _LOCKS.setdefault(cell.mlp, threading.Lock()):
+        stacks = _random_experts(cell.mlp)
+    layers = [(*stacks, *choices) for choices in routing.routings(cell)]
+    return Workload(call, _normal((cell.rows, cell.k), cell.dtype), layers)
 
 
 def _gemv(cell: Cell, contender: str) -> Workload:
@@ -116,7 +144,7 @@ def _gemv(cell: Cell, contender: str) -> Workload:
         return (total * 1e-6).astype(jnp.float16), None
 
     codes, scales = operand(1)
-    return Workload(call, (codes[:, 0], scales if swizzled else scales[:, 0]), operand(cell.n))
+    return Workload(call, (codes[:, 0], scales if swizzled else scales[:, 0]), _cold(operand(cell.n)))
 
 
 def _qkv(cell: Cell, contender: str) -> Workload:
@@ -154,8 +182,8 @@ def _qkv(cell: Cell, contender: str) -> Workload:
         return q.astype(x.dtype), dataclasses.replace(cache, k=k, v=v)
 
     if contender == "ours":
-        return Workload(ours, inputs, w, cache)
-    return Workload(plain, inputs, jax_nvfp4.dequantize(w, cell.dtype), cache)
+        return Workload(ours, inputs, _cold(w), cache)
+    return Workload(plain, inputs, _cold(jax_nvfp4.dequantize(w, cell.dtype)), cache)
 
 
 def _attention(cell: Cell, contender: str) -> Workload:
@@ -167,7 +195,7 @@ def _attention(cell: Cell, contender: str) -> Workload:
     return Workload(
         lambda inputs, cache, _: (jax_nvfp4.paged_attention(inputs[0], cache, *inputs[1:]), None),
         (q, table, positions),
-        jax_nvfp4.PagedKVCache(values, values, scale, scale),
+        _cold(jax_nvfp4.PagedKVCache(values, values, scale, scale)),
     )
 
 
@@ -175,9 +203,9 @@ def _quantize(cell: Cell, contender: str) -> Workload:
     def call(_: None, dense: jax.Array, __: None) -> tuple[jax.Array, None]:
         return jax.tree.leaves(jax_nvfp4.quantize(dense, method=cell.format))[0], None
 
-    return Workload(call, None, _normal((cell.k, cell.n), cell.dtype))
+    return Workload(call, None, _cold(_normal((cell.k, cell.n), cell.dtype)))
 
 
 def workload(cell: Cell, contender: str) -> Workload:
-    build = {"gemv": _gemv, "qkv": _qkv, "attention": _attention, "quantize": _quantize}.get(cell.suite, _matmul)
-    return build(cell, contender)
+    builders = {"experts": _experts, "gemv": _gemv, "qkv": _qkv, "attention": _attention, "quantize": _quantize}
+    return builders.get(cell.suite, _matmul)(cell, contender)

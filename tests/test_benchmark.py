@@ -1,6 +1,7 @@
 """The benchmark's bookkeeping, with a clock that is made up. Nothing here is timed."""
 
 import collections
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ import method
 import numpy as np
 import pytest
 import report
+import routing
 import run
-from workloads import file_bytes, random_weight
+from random_weights import drawn
+from workloads import file_bytes, random_weight, workload
 
 import jax_nvfp4
 
@@ -72,6 +75,7 @@ def test_every_suite_reaches_the_tables(card, tmp_path, peers):
     assert len(results["cells"]) == len(CELLS) and not results["unfinished"]
     tables = report.tables(results)
     assert "## Prefill" in tables and "| IQ4_XS | 262144 x 2816 |" in tables and " 2000: 1.00" in tables
+    assert "| gpt-oss-20b | 32, 4, 2880, 2880 | 2048 |" in tables
     assert "| bf16 over NVFP4 |" in tables and ("| Humming |" in tables) == bool(peers)
 
 
@@ -93,6 +97,47 @@ def test_a_random_weight_is_of_its_format_finite_and_not_zero(format):
     w = random_weight(format, 130, 256)
     values = np.asarray(jax_nvfp4.dequantize(w))
     assert w.format == format and np.isfinite(values).all() and np.count_nonzero(values) > values.size / 2
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "MXFP4", "bf16"])
+def test_a_drawn_stack_has_distinct_experts_the_size_asked_for_and_zeros_for_padding(format):
+    w = drawn(format, (2, 320, 128), seed=0, gain=3, joined=True)
+    padded = np.asarray(jax_nvfp4.dequantize(dataclasses.replace(w, _piece=(0, 0))))
+    assert w.shape == (2, 320, 128) and padded.shape == (2, 384, 128) and not padded[:, 320:].any()
+    assert np.mean(padded[0, :320] != padded[1, :320]) > 0.7
+    np.testing.assert_allclose(np.sqrt(np.square(padded).sum(axis=1).mean()), 3, rtol=0.02)
+
+
+@pytest.mark.parametrize("cell", [cell for cell in CELLS if cell.suite == "experts"], ids=str)
+def test_the_experts_of_a_walk_are_cold_and_the_floor_counts_each_once(cell):
+    choices, (experts, top_k, hidden, width) = routing.routings(cell), cell.mlp
+    size, operations = routing.least_work(cell)
+    assert size * len(choices) >= 400e6 and len({ids.tobytes() for ids, _ in choices}) == len(choices)
+    expected = experts * (1 - (1 - top_k / experts) ** cell.rows)
+    assert size == pytest.approx(expected * file_bytes("nvfp4", 3 * width, hidden), rel=0.07)
+    assert operations == 6 * cell.rows * top_k * hidden * width
+    assert (np.diff(np.sort(choices[0].ids)) > 0).all()
+
+
+def test_routing_in_hummings_blocks():
+    indices, owners, used = routing.sorted_blocks(np.array([[3, 0], [0, 1], [3, 0]]), experts=4, block=2)
+    assert indices.tolist() == [1, 2, 5, 6, 3, 6, 0, 4] + [6] * 6
+    assert (owners.tolist(), used) == ([0, 0, 1, 3, 0, 0, 0], 8)
+
+
+def test_the_experts_program_runs_each_routing_on_a_copy_of_its_own(monkeypatch):
+    monkeypatch.setitem(cells.MLPS, "tiny", cells.Mlp(4, 2, 192, 64))
+    monkeypatch.setitem(cells.NAMES, (64, 192), "tiny")
+    monkeypatch.setattr(method, "WORKING_SET", 1)
+    monkeypatch.setattr(run.with_jax, "walks", lambda _: 1)
+    cell = cells.Cell("experts", "nvfp4", 64, 192, 3)
+    work, expected = workload(cell, "ours"), 0
+    x, (gate_up, down) = np.float64(work.inputs[0]), (np.float64(jax_nvfp4.dequantize(w)) for w in work.operands[0][:2])
+    for *_, ids, gates in work.operands:  # the program adds up the first element of each result
+        gate, up = (x @ gate_up[ids[0]]).reshape(2, -1, 2).transpose(2, 0, 1)
+        expected += gates[0] @ (gate / (1 + np.exp(-gate)) * up * down[ids[0], :, 0]).sum(axis=1)
+    program = run.compile_program(cell, "ours")()
+    assert program.calls == 3 and float(program.dispatch()) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("resume", [False, True])
@@ -136,11 +181,23 @@ def test_a_trial_times_what_it_names_saves_nothing_and_needs_no_torch(card, comm
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+def test_a_trial_of_experts_takes_any_tokens_and_on_a_new_card_no_torch(card, command, tmp_path, monkeypatch, capsys):
+    (tmp_path / "cpu.json").unlink()
+    monkeypatch.setitem(sys.modules, "with_torch", None)
+    monkeypatch.setattr(run.with_jax, "limits", lambda: {"bytes": 4e6, "flops": 1e12})
+    command("--suites experts --shapes gpt-oss-20b --rows 1 300 --peers")
+    assert [(cell.mlp.experts, cell.rows) for cell in card.compiled] == [(32, 1), (32, 300)]
+    floor = 32 * 3 * 2880**2 * 9 / 16 / 4e6
+    assert capsys.readouterr().out.endswith(f"| 2880 | 2880 | 300 | bfloat16 | {floor:.2f} | 1002.00 |\n")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--suites odd --formats nvfp4 Q4_K", "no chosen cell has format Q4_K; they have nvfp4"),
         ("--suites odd --rows 3", "no chosen cell has rows 3; they have 1, 8"),
+        ("--suites experts --shapes 8b.o", "no chosen cell has shape 8b.o; they have gemma4-26b, gpt-oss-20b"),
+        ("--suites experts --rows 0", "counts of 1 or more"),
         ("--suites model --rows 1", "take no --report, --resume or model"),
         ("--rows 1 --resume", "take no --report, --resume or model"),
         ("--suites model --plan-for GB10", "take no --report, --resume or model"),
