@@ -164,6 +164,7 @@ def test_only_one_layer_is_mapped_at_a_time(monkeypatch, name):
         return view
 
     monkeypatch.setattr(Stored, "read", read_and_count)
+    monkeypatch.setattr("jax_nvfp4._io.stored._MAPPED_BYTES", 1)
     load_weights(DATA / name)
     assert len(alive) > 20
     assert max(alive) <= 4

@@ -5,7 +5,6 @@ import shutil
 import struct
 
 import gguf
-import jax
 import numpy as np
 import pytest
 from checkpoints import BF16, DATA, read, row_sums, rows, write_gguf
@@ -107,7 +106,7 @@ def test_experts_load_as_a_stack_with_a_scale_each(load, experts):
     (stack,) = load({"ffn_up_exps.weight": experts, "ffn_up_exps.scale": floats(1, 2, 0.5)}).values()
     assert isinstance(stack, QuantizedWeight)
     for expert, total in enumerate([256, 512, 128]):
-        weight = jax.tree.map(lambda leaf, expert=expert: leaf[expert], stack)
+        weight = stack[expert]
         np.testing.assert_array_equal(row_sums(weight), np.full(4, total))
 
 

@@ -262,13 +262,17 @@ REFUSALS = {
         "L.weight_scale",
         "no meaning",
     ),
-    "stacked weight": (ones() | {"L.weight": zeros(np.uint8, 2, 4, 128)}, "L.weight", "stack"),
+    "stack with one matrix's scales": (
+        ones() | {"L.weight": zeros(np.uint8, 2, 4, 128)},
+        "L.weight_scale",
+        "[2, 4, 16]",
+    ),
     "stacked experts": (
         {"e.gate_up_proj": zeros(np.uint8, 2, 8, 4), "e.gate_up_proj_weight_scale": zeros(E4M3, 2, 1, 4)},
         "e.gate_up_proj_weight_scale",
         "stacked experts",
     ),
-    "stacked mxfp4": ({"e.down_proj_blocks": zeros(np.uint8, 2, 4, 1, 16)}, "e.down_proj_blocks", "MXFP4"),
+    "stacked mxfp4": ({"e.down_proj_blocks": zeros(np.uint8, 2, 4, 16, 1)}, "e.down_proj_blocks", "MXFP4"),
 }
 
 

@@ -16,7 +16,7 @@ from checkpoints import BF16, DATA, E4M3
 
 import jax_nvfp4
 from jax_nvfp4 import load_weights, save_weights
-from jax_nvfp4._weight.convert import from_dense
+from jax_nvfp4._weight.convert import from_dense, from_mxfp4
 
 N, K = 6, 32
 CODES = (np.arange(N * K // 2) * 37 % 256).astype("u1").reshape(N, -1)
@@ -44,6 +44,17 @@ def first_version():
     }
 
 
+def second_version():
+    """The same for `saved_v2.safetensors`, which has stacks."""
+    first = first_version()
+    pairs = {"mixed": ("plain", "awq"), "fp8": ("fp8", "fp8"), "bf16": ("bf16", "bf16"), "one": ("joined",)}
+    contents = {"conv.weight": (ROWS[None], ROWS[None])}
+    for name, layers in pairs.items():
+        weights, numbers = zip(*(first[f"{layer}.weight"] for layer in layers), strict=True)
+        contents[f"{name}.weight"] = jax_nvfp4.stack(weights), np.stack(numbers)
+    return contents
+
+
 def assert_same(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
@@ -56,8 +67,9 @@ def file(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def test_the_first_stored_version_loads():
-    loaded, known = load_weights(DATA / "saved_v1.safetensors"), first_version()
+@pytest.mark.parametrize(("version", "contents"), [(1, first_version), (2, second_version)])
+def test_every_stored_version_loads(version, contents):
+    loaded, known = load_weights(DATA / f"saved_v{version}.safetensors"), contents()
     assert loaded.keys() == known.keys()
     for name, (value, numbers) in known.items():
         got = jax_nvfp4.dequantize(loaded[name]) if isinstance(value, jax_nvfp4.QuantizedWeight) else loaded[name]
@@ -82,6 +94,16 @@ def test_every_kind_of_value_loads_back_bit_for_bit(file):
     for name, tensor in safetensors.deserialize(file.read_bytes()):
         width = len(tensor["data"]) // np.prod(tensor["shape"]) if len(tensor["data"]) else 1
         assert (8 + size + header[name]["data_offsets"][0]) % width == 0, name
+
+
+def test_stacks_load_back_bit_for_bit(file):
+    weights = {name: value for name, (value, _) in second_version().items()}
+    weights["blocks.weight"] = jax_nvfp4.from_fp8(np.stack([BYTES, BYTES[::-1]]), FACTORS[:2, None, None])
+    weights["mxfp4.weight"] = from_mxfp4(np.stack([CODES, CODES[::-1]]), SCALES.T[..., None])
+    weights["layers.weight"] = jax_nvfp4.stack([weights["mixed.weight"], weights["mixed.weight"][::-1]])
+    save_weights(file, weights)
+    assert_same(load_weights(file), weights)
+    assert checkpoints.read(file)["mixed.weight_scale_2"].tolist() == [0.5, 2]
 
 
 def test_mxfp4_and_fp8_in_blocks_are_saved_as_their_producers_wrote_them(file):
@@ -126,8 +148,8 @@ def test_sharded_values_are_saved_whole(file, spec):
 
 
 def test_a_later_version_asks_for_an_upgrade(file):
-    checkpoints.write_raw(file, {"__metadata__": {"jax_nvfp4_format_version": "2"}, "x": {"dtype": "NEW"}})
-    with pytest.raises(ValueError, match=r"model.safetensors .* version 2, .* reads version 1; upgrade"):
+    checkpoints.write_raw(file, {"__metadata__": {"jax_nvfp4_format_version": "3"}, "x": {"dtype": "NEW"}})
+    with pytest.raises(ValueError, match=r"model.safetensors .* version 3, .* reads up to version 2; upgrade"):
         load_weights(file)
 
 
@@ -148,7 +170,6 @@ def small():
     ("make", "message"),
     [
         (lambda: {"a.weight": oracle.random_weight("Q8_0", K, N)[0]}, r"'a.weight'.* format 'Q8_0', which only GGUF"),
-        (lambda: {"a.weight": jax.tree.map(lambda x: x[None], small())}, r"stack of weights, of shape \(1, 32, 6\)"),
         (lambda: {"a.kernel": small()}, r"'a.kernel'.* must end in '.weight'"),
         (lambda: {"a.weight": ROWS}, r"plain float32 array of shape \(6, 32\)"),
         (lambda: {"a.weight": CODES[0]}, "plain uint8 array"),

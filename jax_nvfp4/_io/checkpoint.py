@@ -42,10 +42,12 @@ def read_folder(folder: Path) -> dict[str, Stored]:
 def read_index(index: Path) -> dict[str, Stored]:
     quantization.check_folder(index.parent)
     places = _weight_map(index)
-    for name, file in places.items():
+    files = sorted(set(places.values()))
+    for file in files:
         if not file.is_file():
+            name = next(name for name, place in places.items() if place == file)
             raise FileNotFoundError(f"{file} is missing; {index.name} places tensor {name!r} in it")
-    tensors = _merge(sorted(set(places.values())), places)
+    tensors = _merge(files, places)
     for name, file in places.items():
         if name not in tensors:
             raise tensor_error(file, name, f"is not in this file, though {index.name} places it here")
@@ -84,10 +86,14 @@ def _weight_map(index: Path) -> dict[str, Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise ValueError(f"{index} needs a 'weight_map' from tensor names to file names")
+    files: dict[str, Path] = {}  # a few, for up to 100,000 tensors
     for name, place in names.items():
+        if isinstance(place, str) and place in files:
+            continue
         # The name is judged, not its target: a Hugging Face cache links every file to a blob elsewhere.
         # Windows' rules know both separators, and drives.
         path = PureWindowsPath(place if isinstance(place, str) else "")
         if not path.parts or path.anchor or ".." in path.parts:
             raise tensor_error(index, name, f"is placed in {place!r}, which is not a file inside the folder")
-    return {name: index.parent / place for name, place in names.items()}
+        files[place] = index.parent / place
+    return {name: files[place] for name, place in names.items()}

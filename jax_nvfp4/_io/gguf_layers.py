@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_nvfp4._io.gguf_files import Part, read_model
 from jax_nvfp4._io.stored import FLOAT_KINDS, Step, Stored, array_step, to_array
-from jax_nvfp4._weight import QuantizedWeight
 from jax_nvfp4._weight.convert import GGML_TYPES, from_dense, from_gguf
+from jax_nvfp4._weight.weight import QuantizedWeight, with_global_scale
 
 _ROTATED = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 
@@ -70,21 +68,17 @@ def _find_scale(weight: Stored, tensors: Mapping[str, Stored]) -> Stored | None:
 
 
 def _matrix_step(weight: Stored, scale: Stored | None, heads: int | None) -> Step:
-    def pack(rows: NDArray[Any], factor: NDArray[Any]) -> QuantizedWeight:
-        if weight.kind in GGML_TYPES:
-            return from_gguf(rows, weight.kind, scale=factor)
-        return from_dense(rows.astype(np.float32) * factor if scale else rows)
-
     def build() -> QuantizedWeight:
         rows = weight.read()
         factors = scale.factors() if scale else np.ones((), np.float32)
-        if rows.ndim == 3:
-            experts = map(pack, rows, np.broadcast_to(factors, len(rows)))
-            return jax.tree.map(lambda *leaves: jnp.stack(leaves), *experts)
         if heads:
             rows = _deinterleave(rows, heads)
             factors = _deinterleave(factors, heads) if factors.ndim else factors
-        return pack(rows, factors)
+        if weight.kind in GGML_TYPES:
+            return from_gguf(rows, weight.kind, scale=factors)
+        if rows.ndim == 3:  # experts are too large to widen
+            return with_global_scale(from_dense(rows), to_array(np.broadcast_to(factors, len(rows))))
+        return from_dense(rows.astype(np.float32) * factors if scale else rows)
 
     return Step(weight.name, (weight, scale) if scale else (weight,), build)
 

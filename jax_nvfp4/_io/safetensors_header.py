@@ -3,9 +3,10 @@
 A file is a little-endian uint64, that many bytes of JSON, and then the tensors' bytes back to back.
 """
 
+import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +41,21 @@ _MAX_RANK = 32
 
 # The version of what `save_weights` writes. Raise it if an older release would misread a new file.
 _VERSION_KEY = "jax_nvfp4_format_version"
-_VERSION = 1
+_VERSION = 2
+# Version 2 added stacks, which this key lists in JSON. A file that has none is still written as version 1.
+_STACKS_KEY = "jax_nvfp4_stacks"
 
 
-def lay_out(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> tuple[bytes, dict[str, int]]:
-    """The start of a file that holds these tensors, and where in the file each belongs."""
+def lay_out(tensors: Mapping[str, jax.ShapeDtypeStruct], stacks: Sequence[str]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file that holds these tensors, and where in the file each belongs.
+
+    `stacks` names the stacks of matrices, since an unquantized one looks like a convolution's kernel.
+    """
     # Hugging Face's loaders want a "format"; "pt" says that matrices are outputs by inputs.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", _VERSION_KEY: str(_VERSION)}}
+    metadata = {"format": "pt", _VERSION_KEY: "1"}
+    if stacks:
+        metadata |= {_VERSION_KEY: "2", _STACKS_KEY: json.dumps(list(stacks))}
+    header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     # No gaps are allowed, so the widest types go first: that leaves every tensor aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
@@ -62,7 +71,9 @@ def read_header(file: Path) -> dict[str, Stored]:
     """The file's tensors in the order of their bytes, which are checked to tile the file exactly."""
     size = file.stat().st_size
     header, start = _read_json(file, size)
-    _check_version(file, header.pop("__metadata__", None))
+    metadata = header.pop("__metadata__", None)
+    metadata = metadata if isinstance(metadata, dict) else {}
+    _check_version(file, metadata)
     tensors = [_describe(file, name, entry, start) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
     end = start
@@ -77,15 +88,26 @@ def read_header(file: Path) -> dict[str, Stored]:
         end += tensor.nbytes
     if end != size:
         raise ValueError(f"{file}: the header accounts for {end} bytes but the file has {size}")
-    return {tensor.name: tensor for tensor in tensors}
+    stacks = _stacks(file, metadata)
+    return {t.name: dataclasses.replace(t, is_stack=True) if t.name in stacks else t for t in tensors}
 
 
-def _check_version(file: Path, metadata: object) -> None:
-    if isinstance(metadata, dict) and (version := metadata.get(_VERSION_KEY)) not in (None, str(_VERSION)):
+def _check_version(file: Path, metadata: dict[str, Any]) -> None:
+    if (version := metadata.get(_VERSION_KEY)) not in (None, *map(str, range(1, _VERSION + 1))):
         raise ValueError(
-            f"{file} was saved in jax_nvfp4's format version {version}, but this release reads version {_VERSION}; "
-            "upgrade jax-nvfp4"
+            f"{file} was saved in jax_nvfp4's format version {version}, but this release reads up to version "
+            f"{_VERSION}; upgrade jax-nvfp4"
         )
+
+
+def _stacks(file: Path, metadata: dict[str, Any]) -> set[str]:
+    try:
+        names = json.loads(metadata.get(_STACKS_KEY, "[]"))
+    except (ValueError, TypeError, RecursionError):
+        names = None
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{file}: the safetensors header is damaged: {_STACKS_KEY!r} must be a JSON list of names")
+    return set(names)
 
 
 def _read_json(file: Path, size: int) -> tuple[dict[str, Any], int]:

@@ -21,6 +21,7 @@ from jax_nvfp4._io.progress import Progress
 from jax_nvfp4._io.stored import FLOAT_KINDS
 from jax_nvfp4._weight.convert import to_fp8_blocks, to_mxfp4, to_nvfp4
 from jax_nvfp4._weight.decode import float_codes
+from jax_nvfp4._weight.matrices import check_values, factors
 from jax_nvfp4._weight.pieces import whole
 from jax_nvfp4._weight.weight import QuantizedWeight, global_scale, pre_quant_scale, stack_shape, with_pre_quant_scale
 
@@ -34,6 +35,7 @@ class _Entry:
 
     tensors: dict[str, jax.ShapeDtypeStruct]
     fetch: Callable[[], Mapping[str, Any]]
+    stack: str | None = None  # its name, if it is a stack of weights
 
 
 def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWeight | checks.Array]) -> None:
@@ -43,8 +45,9 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
 
     Args:
         path: The file to write or replace, in a folder that exists.
-        weights: What `load_weights` returns: matrices as `QuantizedWeight`s named `L.weight`, of format
-            `"nvfp4"`, `"MXFP4"`, `"fp8"`, `"fp8_block"`, `"bf16"`, `"f16"` or `"f32"`, and arrays under other names.
+        weights: What `load_weights` returns: matrices and stacks as `QuantizedWeight`s named `L.weight`, of
+            format `"nvfp4"`, `"MXFP4"`, `"fp8"`, `"fp8_block"`, `"bf16"`, `"f16"` or `"f32"`, and arrays under other
+            names.
 
     Raises:
         ValueError, TypeError: An entry cannot be stored, or would load back as something else. The message
@@ -62,7 +65,7 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
 
 def _write(path: Path, entries: list[_Entry]) -> None:
     tensors = {name: tensor for entry in entries for name, tensor in entry.tensors.items()}
-    header, offsets = safetensors_header.lay_out(tensors)
+    header, offsets = safetensors_header.lay_out(tensors, [entry.stack for entry in entries if entry.stack])
     progress = Progress(path.name, sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values()))
     try:
         with _replacing(path) as stream:
@@ -132,7 +135,7 @@ def _array(what: str, name: str, value: checks.Array) -> _Entry:
         raise TypeError(f"{what} is {value.dtype}; it must be {names}")
     if (narrow := jax.dtypes.canonicalize_dtype(value.dtype)) != value.dtype:
         raise TypeError(f"{what} is {value.dtype}, which would load as {narrow}; cast it, or set JAX_ENABLE_X64=1")
-    as_codes = safetensors_layers.is_mxfp4_matrix(name, kind, value.shape)
+    as_codes = safetensors_layers.is_mxfp4_blocks(name, kind, value.shape)
     if name == "__metadata__" or safetensors_layers.is_reserved(name) or as_codes:
         raise ValueError(f"{what} has a name that is reserved for the header or for a quantized layer; rename it")
     if name.rpartition(".")[2] == "weight" and (value.ndim == 2 or kind not in (*FLOAT_KINDS, "F64")):
@@ -150,20 +153,15 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
             f"{what} has format {w.format!r}, which only GGUF stores; it must be {formats}. "
             "Keep the GGUF file, or round it again with quantize(dequantize(w))"
         )
-    if len(stack_shape("save_weights", w, repr(name))) != 2:
-        raise ValueError(
-            f"{what} is a stack of weights, of shape {w.shape}; save each jax.tree.map(lambda leaf: leaf[i], w) "
-            "under a name of its own"
-        )
+    *stack, k, n = stack_shape("save_weights", w, repr(name))
     if name.rpartition(".")[2] != "weight":
         raise ValueError(f"{what} is a matrix, so its name must end in '.weight', as {name + '.weight'!r} does")
-    k, n = w.shape
     scale = np.asarray(global_scale(w))
-    checks.factors(f"{what}'s global scale", scale, n, zero=w.format == "fp8" and scale.size > 1)
+    factors(f"{what}'s global scale", scale, stack, n, zero=w.format == "fp8" and scale.size > math.prod(stack))
     if w.format not in ("nvfp4", "fp8") and (scale != 1).any():
         raise ValueError(f"{what} has format {w.format!r} and a global scale other than 1, which it cannot store")
     if (smoothing := pre_quant_scale(w)) is not None:
-        checks.factors(f"{what}'s pre_quant_scale", smoothing, k, scalar=False, zero=True)
+        factors(f"{what}'s pre_quant_scale", smoothing, stack, k, scalar=False, zero=True)
     prefix = name.removesuffix("weight")
     unpack = functools.partial(_unpack, scale_rows=_scale_rows(what, w) if w.format == "fp8_block" else 1)
 
@@ -171,13 +169,13 @@ def _matrix(what: str, name: str, w: QuantizedWeight) -> _Entry:
         parts = unpack(jax.tree.map(_on_one_device, w))
         for part, value in parts.items():
             if value.dtype == jnp.float8_e4m3fn:  # the checks of the from_* functions are skipped under jit
-                checks.values(f"{what}'s {part}", value, jnp.isnan, "is NaN", "it would not load")
+                check_values(f"{what}'s {part}", value, jnp.isnan, "is NaN", "it would not load")
         if w.format == "MXFP4":
-            checks.values(f"{what}'s scale", parts["weight_scale"], lambda e: e == 0xFF, "is NaN", "it would not load")
+            check_values(f"{what}'s scale", parts["weight_scale"], lambda e: e == 0xFF, "is NaN", "it would not load")
         return {prefix + part: value for part, value in parts.items()}
 
     shapes = jax.eval_shape(unpack, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), w))
-    return _Entry({prefix + part: tensor for part, tensor in shapes.items()}, fetch)
+    return _Entry({prefix + part: tensor for part, tensor in shapes.items()}, fetch, name if stack else None)
 
 
 def _on_one_device(value: checks.Array) -> checks.Array:
@@ -191,10 +189,11 @@ def _on_one_device(value: checks.Array) -> checks.Array:
 def _scale_rows(what: str, w: QuantizedWeight) -> int:
     """How many outputs of an "fp8_block" weight share their scales: a block's, unless joining has mixed the blocks."""
     scales = np.asarray(to_fp8_blocks(jax.tree.map(_on_one_device, w))[1])
-    checks.values(f"{what}'s scale", scales, checks.non_finite, "is NaN or infinite", "it would not load")
+    check_values(f"{what}'s scale", scales, checks.non_finite, "is NaN or infinite", "it would not load")
     block = safetensors_layers.FP8_BLOCK
     bits = scales.view(np.uint32)
-    return block if np.array_equal(bits[::block].repeat(block, axis=0)[: len(bits)], bits) else 1
+    shared = bits[..., ::block, :].repeat(block, axis=-2)[..., : w.shape[-1], :]
+    return block if np.array_equal(shared, bits) else 1
 
 
 def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
@@ -210,6 +209,6 @@ def _unpack(w: QuantizedWeight, scale_rows: int) -> dict[str, jax.Array]:
         return parts | {"weight": codes, "weight_scale": scales}
     if w.format == "fp8_block":
         codes, scales = to_fp8_blocks(w)
-        return parts | {"weight": codes, "weight_scale_inv": scales[::scale_rows]}
+        return parts | {"weight": codes, "weight_scale_inv": scales[..., ::scale_rows, :]}
     parts["weight"] = float_codes(w, dtype=_FLOAT_FORMATS[w.format])
     return parts | {"weight_scale": global_scale(w)} if w.format == "fp8" else parts

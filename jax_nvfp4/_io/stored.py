@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jax_nvfp4._weight import QuantizedWeight
+from jax_nvfp4._weight.weight import QuantizedWeight, with_pre_quant_scale
 
 FLOAT_KINDS = ("BF16", "F16", "F32")
+_MAPPED_BYTES = 1 << 20  # a smaller tensor is quicker to copy than to map
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Stored:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # in units of dtype, so a row of ggml blocks counts in bytes
     offset: int
+    is_stack: bool = False  # whether the header says so, as it must for unquantized matrices
 
     @property
     def size(self) -> int:
@@ -39,11 +41,23 @@ class Stored:
         return f"{self.kind} {list(self.shape)}"
 
     def read(self) -> NDArray[Any]:
-        """A read-only view with a memory map of its own, so that its pages are released with it."""
-        if self.nbytes == 0:
-            return np.empty(self.shape, self.dtype)
+        """The values. A large tensor has a read-only memory map of its own, so that its pages are released with it."""
+        if self.nbytes < _MAPPED_BYTES:
+            values = np.empty(self.shape, self.dtype)
+            self.read_into(values)
+            return values
         raw = np.memmap(self.file, np.uint8, "r", self.offset, (self.nbytes,))
         return np.asarray(raw).view(self.dtype).reshape(self.shape)
+
+    def read_into(self, values: NDArray[Any]) -> None:
+        """Fills a contiguous array of its size."""
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset)
+            if stream.readinto(values.reshape(-1).view(np.uint8).data) != self.nbytes:
+                raise self.error("ends past the end of the file, which has changed since its header was read")
+
+    def reshaped(self, *shape: int) -> "Stored":
+        return dataclasses.replace(self, shape=shape)
 
     def factors(self) -> NDArray[np.float32]:
         """The values of a scale tensor, as a float32 scalar or vector."""
@@ -62,12 +76,56 @@ class Stored:
 
 
 @dataclasses.dataclass(frozen=True)
+class Packing:
+    """How tensors become a weight. Reading and packing are apart, so that many experts can be packed at once."""
+
+    converter: Callable[..., QuantizedWeight]
+    """A `from_*` function, which takes the arrays and then any scale."""
+    arrays: tuple[Stored, ...]
+    scale: Stored | None = None
+    """Floats of any type, in the shape that the converter takes."""
+    divides: bool = False
+    """Whether the scale is a divisor."""
+    smoothing: Stored | None = None
+    """AWQ's `pre_quant_scale`."""
+
+    @property
+    def layout(self) -> Hashable:
+        """Matrices that agree in this can be packed together."""
+        factors = tuple(tensor and tensor.shape for tensor in (self.scale, self.smoothing))
+        return self.converter, tuple((array.dtype, array.shape) for array in self.arrays), factors
+
+    def read_scale(self) -> NDArray[np.float32]:
+        assert self.scale is not None
+        values = self.scale.read().astype(np.float32)
+        with np.errstate(over="ignore"):  # the converter refuses the infinity
+            return np.float32(1) / values if self.divides else values
+
+    def read_smoothing(self) -> NDArray[np.float32]:
+        assert self.smoothing is not None
+        return self.smoothing.read().astype(np.float32)
+
+    def pack(
+        self, arrays: Sequence[NDArray[Any]], scale: NDArray[Any] | None, smoothing: NDArray[Any] | None
+    ) -> QuantizedWeight:
+        w = self.converter(*arrays) if scale is None else self.converter(*arrays, scale)
+        return w if smoothing is None else with_pre_quant_scale(w, to_array(smoothing))
+
+    def build(self) -> QuantizedWeight:
+        scale = None if self.scale is None else self.read_scale()
+        smoothing = None if self.smoothing is None else self.read_smoothing()
+        return self.pack([array.read() for array in self.arrays], scale, smoothing)
+
+
+@dataclasses.dataclass(frozen=True)
 class Step:
     """One entry of the result: its name, the tensors it uses up, and how to build it."""
 
     name: str
     sources: tuple[Stored, ...]
     build: Callable[[], QuantizedWeight | jax.Array]
+    packing: Packing | None = None  # what `build` does, for a weight in a safetensors file
+    is_array: bool = False  # whether it gives its one tensor as it is
 
 
 def tensor_error(file: Path, name: str, problem: str) -> ValueError:
@@ -83,6 +141,8 @@ def blaming(sources: Iterable[Stored]) -> Iterator[None]:
         names: dict[Path, list[str]] = {}
         for tensor in sources:
             names.setdefault(tensor.file, []).append(repr(tensor.name))
+        if str(error).startswith(tuple(f"{file}: " for file in names)):  # it has its names already
+            raise
         places = "; ".join(f"{file}: {', '.join(group)}" for file, group in names.items())
         raise ValueError(f"{places}: {error}") from error
 
@@ -95,6 +155,11 @@ def to_array(values: NDArray[Any]) -> jax.Array:
     return jax.device_put(copy)
 
 
+def weight_step(name: str, packing: Packing) -> Step:
+    sources = (*packing.arrays, packing.scale, packing.smoothing)
+    return Step(name, tuple(filter(None, sources)), packing.build, packing)
+
+
 def array_step(tensor: Stored) -> Step:
     """Keeps a tensor's name, shape and values."""
-    return Step(tensor.name, (tensor,), lambda: to_array(tensor.read()))
+    return Step(tensor.name, (tensor,), lambda: to_array(tensor.read()), is_array=True)

@@ -148,8 +148,8 @@ def to_mxfp4(w: QuantizedWeight) -> tuple[jax.Array, jax.Array]:
 
 
 @per_matrix
-def pack_floats(rows: jax.Array, *, format: Format) -> jax.Array:
-    return format.pack(*floats.float_fields(format, rows))
+def pack_floats(rows: jax.Array, *, format: Format, inputs_first: bool = False) -> jax.Array:
+    return format.pack(*floats.float_fields(format, rows.T if inputs_first else rows))
 
 
 @per_matrix
@@ -203,12 +203,14 @@ def from_fp8(codes: ArrayLike, scale: ArrayLike) -> QuantizedWeight:
     return wrap("fp8", (k, n), pack_floats(codes, format=floats.FP8), global_scale)
 
 
-def from_dense(rows: ArrayLike) -> QuantizedWeight:
-    """Packs a bfloat16, float16 or float32 matrix `[N, K]` without loss."""
-    rows = matrices("the matrix", rows, checks.FLOATS, "[N, K]")
+def from_dense(rows: ArrayLike, *, inputs_first: bool = False) -> QuantizedWeight:
+    """Packs a bfloat16, float16 or float32 matrix `[N, K]`, or `[K, N]` if `inputs_first`, without loss."""
+    rows = matrices("the matrix", rows, checks.FLOATS, "[K, N]" if inputs_first else "[N, K]")
     format = {"bfloat16": floats.BF16, "float16": floats.F16, "float32": floats.F32}[rows.dtype.name]
     *stack, n, k = rows.shape
-    return wrap(format.name, (k, n), pack_floats(rows, format=format), _unit_scale(stack))
+    if inputs_first:
+        k, n = n, k
+    return wrap(format.name, (k, n), pack_floats(rows, format=format, inputs_first=inputs_first), _unit_scale(stack))
 
 
 @per_matrix

@@ -59,7 +59,7 @@ def quantize(dense: ArrayLike, format: str = "nvfp4", *, method: str = "search")
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
         rounded = dense.astype(_SIXTEEN_BIT[format])
     check_values("quantize: dense", rounded, checks.non_finite, f"overflows {format!r}", "use a wider format")
-    return from_dense(rounded.swapaxes(-1, -2))
+    return from_dense(rounded, inputs_first=True)
 
 
 @functools.partial(jax.jit, static_argnums=1)

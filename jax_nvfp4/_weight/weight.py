@@ -271,6 +271,10 @@ def global_scale(w: QuantizedWeight) -> jax.Array:
     return w._scale
 
 
+def with_global_scale(w: QuantizedWeight, scale: jax.Array) -> QuantizedWeight:
+    return dataclasses.replace(w, _scale=scale)
+
+
 def pre_quant_scale(w: QuantizedWeight) -> jax.Array | None:
     """The factors, one per input, that multiply the activations of a weight smoothed as AWQ does it."""
     return w._pre_quant_scale
