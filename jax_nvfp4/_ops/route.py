@@ -96,12 +96,12 @@ def route(
     """
     logits = checks.operand("route: logits", logits)
     try:
-        spec = _Spec(operator.index(k), bool(normalize))
+        top_k = operator.index(k)
     except TypeError:
         raise TypeError(
-            f"route: k is {k!r} and normalize is {normalize!r}; they must be a Python integer and a bool, "
-            "so under jit make them static arguments"
+            f"route: k is {k!r}; it must be a Python integer, so under jit make it a static argument"
         ) from None
+    spec = _Spec(top_k, bool(normalize))
     _contract(spec, logits)
 
     def on_device(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
