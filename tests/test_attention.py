@@ -56,7 +56,7 @@ class Context:
         options |= {"q_scale": 1.5} if self.q_dtype == E4M3 else {}
         return np.asarray(paged_attention(self.queries(positions), self.cache, self.table, positions, **options))
 
-    def exact(self, positions, window=10**9, softmax_scale=None):
+    def exact(self, positions, window=10**9, softmax_scale=None, sinks=None):
         q = self.queries(positions).astype("f8") * (1.5 if self.q_dtype == E4M3 else 1)
         out = np.zeros(q.shape)
         for sequence, length in enumerate(self.lengths):
@@ -66,8 +66,10 @@ class Context:
                     seen = slice(max(0, position - window + 1), position + 1)
                     own = q[sequence, i].reshape(self.kv_heads, self.group, -1)
                     logits = own @ k[seen].transpose(1, 2, 0) * 0.03 * (softmax_scale or self.head_dim**-0.5)
-                    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-                    mean = weights @ v[seen].swapaxes(0, 1) / weights.sum(axis=-1, keepdims=True)
+                    total = np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+                    if sinks is not None:
+                        total = np.logaddexp(total, sinks.astype("f8").reshape(total.shape))
+                    mean = np.exp(logits - total) @ v[seen].swapaxes(0, 1)
                     out[sequence, i] = 0.5 * mean.reshape(-1, self.head_dim)
         return out
 
@@ -113,6 +115,49 @@ def test_decode_and_prefill_give_the_same_bits(kind, window):
         context.table = np.pad(table, ((0, 0), (0, spare)), constant_values=2**30)
         positions = rng.integers(0, 1100, (2, count), dtype="i4")
         np.testing.assert_array_equal(bits(context.run(positions, window=window)), whole[[[0], [1]], positions])
+
+
+def random_sinks(context, dtype):
+    """About as large as the logarithm of a softmax's sum. The first head has none, and the second little else."""
+    sinks = np.random.default_rng(0).uniform(3, 10, context.kv_heads * context.group)
+    sinks[:2] = -np.inf, 1000
+    return sinks.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "count", "options"),
+    [
+        (KINDS[1], "bfloat16", 3, {"window": 300, "softmax_scale": 0.2}),
+        *(
+            pytest.param(KINDS[kind], dtype, count, {}, marks=pytest.mark.gpu)
+            for kind, dtype in ((0, "float32"), (4, "bfloat16"), (7, "float16"), (8, "float32"))
+            for count in (1, 70)
+        ),
+    ],
+    ids=str,
+)
+def test_sinks(kind, dtype, count, options, implementation):
+    context = Context((1, 700, 257, 64), **kind | {"kv_heads": 2})
+    positions, sinks = context.last(count), random_sinks(context, dtype)
+    got = context.run(positions, sinks=sinks, out_dtype="f4", implementation=implementation, **options)
+    assert not got[positions < 0].any() and not got[:, :, 1].any()
+    want = context.exact(positions, sinks=sinks, **options)
+    for own, exact in zip(np.delete(got, 1, axis=2), np.delete(want, 1, axis=2), strict=True):
+        assert relative_error(own[:, 0], exact[:, 0]) <= 6e-3 and relative_error(own[:, 1:], exact[:, 1:]) <= 6e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "window"), [(KINDS[0], None), (KINDS[4], 128)], ids=str)
+def test_a_sink_counts_once_however_the_context_is_split(kind, window):
+    context = Context((1100, 1100), **kind)
+    sinks = random_sinks(context, "float32")
+    run = functools.partial(context.run, window=window, out_dtype="f4")
+    whole = run(context.last(1100), sinks=sinks)
+    np.testing.assert_array_equal(bits(whole[:, :, 0]), bits(run(context.last(1100))[:, :, 0]))  # -inf is no sink
+    positions, table = np.array([[0, 255, 1099], [256, 700, 63]], "i4"), context.table
+    for spare in (0, 9000):  # a wide table takes another kernel
+        context.table = np.pad(table, ((0, 0), (0, spare)))
+        np.testing.assert_array_equal(bits(run(positions, sinks=sinks)), bits(whole[[[0], [1]], positions]))
 
 
 @pytest.mark.gpu
@@ -228,6 +273,8 @@ def test_a_prefill_has_no_scratch():
         ({"page_table": np.zeros((2, 0), "i4")}, r"page_table has shape \(2, 0\)"),
         ({"page_table": np.zeros((2, 1), "f4")}, "page_table is float32"),
         ({"positions": np.zeros(2, "i4")}, r"positions has shape \(2,\); it must be \(2, 1\)"),
+        ({"sinks": np.zeros(2, "f4")}, r"sinks has shape \(2,\); it must be \(4,\)"),
+        ({"sinks": np.zeros(4, "i4")}, "sinks is int32"),
         ({"window": 0}, "window is 0"),
         ({"window": 1.5}, "window is 1.5"),
         ({"softmax_scale": np.nan}, "softmax_scale is nan"),

@@ -17,11 +17,15 @@ from jax_nvfp4._check.case import Case
 GPU = dry_run.GPUS["A100"]
 SMALL_CASES = {
     operations.matmul: [("nvfp4", (256, 1280), ["float16"])],
+    operations.rms_norm: [(37, "float16")],
+    operations.route: [(32, 4, "bfloat16", False)],
+    operations.expert_matmul: [("f32", (3, 16, 6), 2, "float16")],
+    operations.ragged_dot: [("f32", (0, 2, 1))],
     operations.fused_qkv: [("nvfp4", "bfloat16", 128, "float8_e4m3fn")],
     operations.paged_attention: [("bfloat16", 64, 333)],
     operations.log_softmax: [(37,)],
     operations.nvfp4_gemv: [(2, 33, 272)],
-    operations.chain: [(1,)],
+    operations.chain: [(1, "dense")],
 }
 
 
@@ -65,6 +69,10 @@ def plant(monkeypatch, module, name, fault):
         (operations.product, "matmul", lambda y: y * 1.0002, "with bias: the error is 2.0"),
         (operations.product, "matmul", lambda y: y.at[-1, -1].set(jnp.nan), "the error is nan"),
         (operations.product, "matmul", lambda y: y * (1.01 if len(y) == 1 else 1), "1 rows against 67"),
+        (operations.norm, "rms_norm", lambda y: y * 1.0001, "with residual: the error"),
+        (operations.routing, "route", lambda both: (both[0][:, ::-1], both[1]), "the ids against a sort"),
+        (operations.experts, "expert_matmul", lambda y: y * 1.0002, "with bias: the error"),
+        (operations.ragged, "ragged_dot", lambda y: y.at[-1].set(1), "the groups: the error"),
         (operations.qkv, "fused_qkv", lambda both: (both[0][:, ::-1], both[1]), "Q, in E4M3 steps"),
         (operations.attention, "paged_attention", lambda y: y * 1.02, "prefill: the error"),
         (operations.attention, "paged_attention", lambda y: y * (y.shape[1] != 3), "3 queries against prefill"),

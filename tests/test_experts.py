@@ -38,7 +38,7 @@ def assert_close(got, want, bound):
 
 @dataclasses.dataclass
 class Layer:
-    """Operands for both of an MLP's products. The tests edit them and keep their shapes, so that they share a program."""
+    """Operands for both of an MLP's products. Tests that only edit their values share one compiled program."""
 
     tokens: int
     top_k: int = TOP_K
@@ -215,7 +215,7 @@ def test_no_tokens(implementation):
 def test_a_stack_past_four_gibibytes():
     w = synthetic.shuffled(random_weight("nvfp4", 1024, 512)[0], (512, 4096, 4096))
     assert w.nbytes > 2**32
-    experts = [0, 228, 455, 511]  # the middle two are where 2 GiB and 4 GiB have been passed
+    experts = [0, 227, 455, 511]  # the middle two lie across 2 GiB and 4 GiB
     dense = [wide(jax_nvfp4.dequantize(w[expert])) for expert in experts]
     for tokens in (1, 300):
         x = activations((tokens, 4096))

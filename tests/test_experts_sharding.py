@@ -43,15 +43,14 @@ def test_on_an_explicit_mesh(format, spec, glu, weighted):
     def function(x, w, ids, fused):
         return expert_matmul(x, w, ids, glu=glu, **fused)
 
-    x, w = on(mesh, point["x"], P("dp")), on(mesh, stack.w, spec)
+    rows = None if "dp" in jax.tree.leaves(tuple(spec)) else "dp"
+    x, w = on(mesh, point["x"], P(rows)), on(mesh, stack.w, spec)
     with jax.set_mesh(mesh):
         got, collectives = run(function, x, w, past, {name: point[name] for name in shapes if name != "x"})
     want = stack.exact(ids=past, glu=glu, **point)
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     assert relative_error(np.nan_to_num(got), np.nan_to_num(want)) <= 5e-5
-    gathers_rows = "dp" in jax.tree.leaves(tuple(spec))
-    assert collectives == ["all-gather f32"] * gathers_rows + ["all-reduce f32"] * (spec != OUTPUTS)
-    assert jax.typeof(got).sharding.spec[0] == (None if gathers_rows else "dp")
+    assert collectives == ["all-reduce f32"] * (spec != OUTPUTS) and jax.typeof(got).sharding.spec[0] == rows
 
 
 @pytest.mark.parametrize("spec", [P("tp", None, "dp"), INPUTS], ids=str)
@@ -112,6 +111,14 @@ def test_a_mesh_of_one_gpu_keeps_the_bits():
     want, arguments = np.asarray(jax.jit(mlp)(*mlp_case()[0])), placed(mesh)
     with jax.set_mesh(mesh):
         np.testing.assert_array_equal(bits(jax.jit(chain(mlp))(*arguments)), bits(want))
+
+
+def test_rms_norm_and_route_gather_rows_that_are_split():
+    mesh, x = make_mesh(2, 2), activations((6, 8), "f4")
+    with jax.set_mesh(mesh):
+        y, (ids, gates) = jax.jit(lambda x: (rms_norm(x, residual=x), route(x, 3)))(on(mesh, x, P("dp", "tp")))
+    for got, want in zip((y, ids, gates), (oracle.rms_norm(x, 1) + x, *experts_oracle.route(x, 3)), strict=True):
+        assert relative_error(got, want) <= 1e-5 and got.sharding.spec == P("dp", None)
 
 
 def test_ragged_dot_on_an_explicit_mesh():

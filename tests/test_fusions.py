@@ -2,6 +2,7 @@
 
 import functools
 
+import experts_oracle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +73,59 @@ def test_residual_and_swiglu(n, dtype, out_dtype, rows, implementation):
         np.testing.assert_array_equal(bits(alone), bits(got[-1:]))
 
 
+@pytest.mark.parametrize(
+    ("format", "n", "dtype", "rows"),
+    [
+        ("bf16", 74, "float16", 20),
+        *(
+            pytest.param(*kind, rows, marks=pytest.mark.gpu)
+            for kind in (("nvfp4", 1552, "bfloat16"), ("Q4_K", 202, "float32"), ("f32", 74, "float16"))
+            for rows in (1, 20, 300)
+        ),
+    ],
+)
+def test_glus_and_addend(format, n, dtype, rows, implementation):
+    w, dense = experts_oracle.random_weight(format, 512, n)
+    x = (activations((rows, 512), "f8") * 4 / np.linalg.norm(dense[:, 0])).astype(dtype)
+    bias, residual = activations(n, seed=2), activations((rows, n), dtype, 3)
+    addends = {kind: 3 * activations((rows, n), kind, 4) for kind in oracle.DTYPES}
+
+    @jax.jit
+    def run(x, w, addends, residual):
+        product = functools.partial(matmul, x, w, bias=bias, implementation=implementation)
+        sums = {kind: product(addend=addend, out_dtype="f4") for kind, addend in addends.items()}
+        added = functools.partial(product, addend=addends["float32"])
+        gated = {glu: (added(glu=glu, out_dtype="f4"), added(glu=glu)) for glu in experts_oracle.GLUS}
+        return product(out_dtype="f4"), sums, gated, added(residual=residual), added(swiglu=True)
+
+    results = jax.device_get(run(x, w, addends, residual))
+    plain, sums, gated, with_residual, with_swiglu = results
+    assert relative_error(plain, x.astype("f8") @ dense + bias.astype("f8")) <= oracle.tolerance(format, dtype)
+    for kind, got in sums.items():
+        assert relative_error(got, plain.astype("f8") + addends[kind].astype("f8")) <= 1e-6
+    total = sums["float32"].astype("f8")
+    assert total[:, 0::2].max() > 7 and np.abs(total[:, 1::2]).max() > 7
+    checked = [(got, experts_oracle.gated(glu, total)) for glu, both in gated.items() for got in both]
+    for got, want in (*checked, (with_residual, total + residual.astype("f8"))):
+        assert relative_error(got, want) <= 1e-4 + relative_error(want.astype(got.dtype), want)
+    np.testing.assert_array_equal(bits(with_swiglu), bits(gated["silu"][1]))
+    if implementation == "cuda":
+        alone = run(x[-1:], w, {kind: addend[-1:] for kind, addend in addends.items()}, residual[-1:])
+        for got, want in zip(jax.tree.leaves(alone), jax.tree.leaves(results), strict=True):
+            np.testing.assert_array_equal(bits(got), bits(want[-1:]))
+
+
+@pytest.mark.parametrize("glu", [None, "gelu"])
+def test_the_derivatives_of_addend(glu, implementation):
+    w, dense = experts_oracle.random_weight("f32", 8, 6)
+    experts_oracle.assert_derivatives(
+        functools.partial(matmul, w=w, glu=glu, implementation=implementation),
+        lambda x, addend: experts_oracle.gated(glu, x @ dense + addend),
+        {"x": activations((3, 8), "float32"), "addend": activations((3, 6), "float32", 2)},
+        1e-4,
+    )
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "Q6_K", "fp8"])
 def test_interleave_keeps_each_value(format):
     weights = [random_weight(format, 256, 37, seed)[0] for seed in (0, 1)]
@@ -91,6 +145,10 @@ def test_interleave_keeps_each_value(format):
         (6, {"residual": np.ones((2, 6), "f4"), "out_dtype": "f2"}, "residual is float32; it must be float16"),
         (6, {"residual": np.ones((2, 3), "f4"), "swiglu": True}, "a GLU and residual"),
         (5, {"swiglu": True}, "the weight has 5"),
+        (6, {"glu": "relu"}, "glu is 'relu'; it must be 'silu', 'gelu' or 'clamped_silu'"),
+        (6, {"glu": "gelu", "swiglu": True}, "glu is 'gelu', but swiglu=True means glu='silu'"),
+        (6, {"glu": "gelu", "addend": np.ones((2, 3), "f4")}, r"addend has shape \(2, 3\); it must be \(2, 6\)"),
+        (6, {"addend": np.ones((2, 6), "i4")}, "addend is int32"),
     ],
 )
 def test_mistakes_fail_at_trace_time(n, options, message):

@@ -1,5 +1,6 @@
 """On the GPU, a row's bits depend on nothing but the row and the weight."""
 
+import experts_oracle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +43,25 @@ def test_every_format_and_dtype(format):
         assert_invariant(w, dtype)
     x = activations((65, w.shape[0]))
     np.testing.assert_array_equal(product(np.resize(x, (8192, w.shape[0])), w), np.resize(product(x, w), (8192, 1100)))
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "dtype"), [(2048, 128, "bfloat16"), (2880, 32, "float32"), (1001, 515, "float16"), (5, 1, "float32")]
+)
+def test_a_float32_weight(k, n, dtype):
+    w, dense = experts_oracle.random_weight("f32", k, n)
+    x, gain = activations((experts_oracle.MOST_TOKENS, k), dtype), activations(k, seed=2)
+
+    @jax.jit
+    def run(w, x):
+        return [jax_nvfp4.matmul(x, w, norm=norm, out_dtype="f4", implementation="cuda") for norm in (None, gain)]
+
+    plain, normalized = run(w, x)
+    rounded = oracle.rms_norm(x, gain).astype("f2" if dtype == "float16" else "bfloat16")
+    assert oracle.relative_error(plain, x.astype("f8") @ dense) <= 5e-5
+    assert oracle.relative_error(normalized, rounded.astype("f8") @ dense) <= 2e-4
+    x[5::7, 3] = np.nan
+    experts_oracle.assert_invariant(lambda x: run(w, x), x)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "Q5_0", "f16"])

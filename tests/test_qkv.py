@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 
+import experts_oracle
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from oracle import activations, bits, random_weight, relative_error
+from oracle import activations, bits, relative_error
 
 import jax_nvfp4
 from jax_nvfp4 import PagedKVCache, fused_qkv
@@ -34,7 +35,7 @@ class Layer:
     @functools.cached_property
     def weights(self):
         pairs = [
-            random_weight(format, self.k, n, seed)
+            experts_oracle.random_weight(format, self.k, n, seed)
             for seed, (format, n) in enumerate(zip(self.formats, self.widths, strict=True))
         ]
         sizes = [np.sqrt(self.k * np.mean(values**2)) for _, values in pairs]
@@ -148,6 +149,32 @@ def test_a_16_bit_cache_and_each_option_alone(given, dtype, implementation):
     results = q.reshape(6, 8, 128), *stored(cache, slots.ravel())
     for got, want, scale in zip(results, layer.exact(x, **options), (1, *SCALES[1:]), strict=True):
         assert_close(got, want / scale, layer)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rows"),
+    [
+        pytest.param(Layer("f32", 21, 2, 1, 64), 5, id="f32"),
+        pytest.param(Layer(("f32", "bf16", "f32"), 24, 2, 1, 64, "float16", joined=False), 5, id="mixed"),
+        pytest.param(Layer("f32", 601, 2, 1, 128, "float32", joined=False), 300, id="f32 apart", marks=pytest.mark.gpu),
+        *(
+            pytest.param(LAYERS[name], rows, id=f"{name}-{rows}", marks=pytest.mark.gpu)
+            for name in ("nvfp4", "nvfp4 apart", "Q4_K")
+            for rows in (1, 20, 1300)
+        ),
+    ],
+)
+def test_addend(layer, rows, implementation):
+    x, options = layer.inputs(rows)
+    bias, addend = activations(sum(layer.widths)), 3 * activations((rows, sum(layer.widths)), layer.dtype, 2)
+    slots = np.arange(rows, dtype="i4")
+    run = jax.jit(functools.partial(fused_qkv, implementation=implementation))
+    q, cache = run(x, layer.weights[0], layer.cache(rows, "float16"), slots, bias=bias, addend=addend, **options)
+    expected = layer.exact(x, bias=bias.astype("f8") + addend.astype("f8"), **options)
+    for got, want, scale in zip((q, *stored(cache, slots)), expected, (1, *SCALES[1:]), strict=True):
+        assert_close(got, want / scale, layer)
+    with pytest.raises(ValueError, match=rf"addend has shape \({len(bias)},\); it must be \({rows}, {len(bias)}\)"):
+        run(x, layer.weights[0], cache, slots, addend=bias)
 
 
 def test_ties_round_to_even_and_large_values_saturate(implementation):

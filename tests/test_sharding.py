@@ -138,7 +138,7 @@ def test_matmul_on_an_explicit_mesh(spec, collectives, swiglu, mesh):
     w, dense = smoothed_weight()
     x, gain, bias, residual = activations((4, 160)), activations(160), activations(76), activations((4, 76), "f4")
     if swiglu:
-        keywords, total = {"norm": gain}, oracle.rms_norm(x, gain) @ dense + bias
+        keywords, total = {"norm": gain, "addend": residual}, oracle.rms_norm(x, gain) @ dense + bias + residual
         want = total[:, 0::2] * (0.5 + 0.5 * np.tanh(total[:, 0::2] / 2)) * total[:, 1::2]
     else:
         keywords, want = {"residual": residual}, x.astype("f8") @ dense + bias + residual
@@ -336,6 +336,27 @@ def test_attention_is_split_by_kv_head(layout):
         assert relative_error(got, want) <= 1e-2 and relative_error(np.asarray(cache.k)[0, :5], keys) <= 1e-3
         assert mesh.size == 1 or (collectives == ["all-reduce f32"] and cache.k.sharding.spec[2] == "tp")
         assert oracle.cuda_calls(attention, *arguments) == ["chain"]
+
+
+def test_addend_and_sinks_are_split_with_their_heads(mesh):
+    """A query that sees only itself gives its value, times its share beside the sink."""
+    x, qkv, bias, _, cache = attention_inputs(mesh)
+    addend, sinks, zeros = (
+        activations((1, 1, 512), "f4", 2),
+        np.array([0.5, -np.inf, 2, -1], "f4"),
+        np.zeros((1, 1), "i4"),
+    )
+
+    def attend(qkv, bias, cache):
+        q, cache = jax_nvfp4.fused_qkv(x[:, :1], qkv, cache, zeros, bias=bias, addend=addend)
+        return jax_nvfp4.paged_attention(q, cache, zeros, zeros, sinks=sinks, softmax_scale=0.01)
+
+    with jax.set_mesh(mesh):
+        got, collectives = run(attend, qkv, bias, cache)
+    total = x[0, 0] @ random_weight("nvfp4", 80, 512)[1] + np.asarray(bias) + addend
+    q, k, v = np.split(total.reshape(8, 64), [4, 6])
+    share = 1 / (1 + np.exp(sinks - 0.01 * (q * k.repeat(2, axis=0)).sum(axis=1)))
+    assert relative_error(np.asarray(got)[0, 0], share[:, None] * v.repeat(2, axis=0)) <= 6e-3 and not collectives
 
 
 def test_attention_inside_shard_map():

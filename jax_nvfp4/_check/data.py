@@ -9,11 +9,12 @@ import numpy as np
 from jax_nvfp4._formats import ggml
 from jax_nvfp4._weight.convert import from_dense, from_fp8, from_gguf, from_nvfp4
 from jax_nvfp4._weight.decode import dequantize
-from jax_nvfp4._weight.synthetic import repeated, rescaled
+from jax_nvfp4._weight.synthetic import repeated, rescaled, shuffled
 from jax_nvfp4._weight.weight import QuantizedWeight
 
 SHAPE = (2304, 1280)  # K and N of every format's weight; N divides into heads of any size
 INTEGER_FORMATS = [name for name in ggml.TYPES if not name.endswith("FP4")]
+_FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
 
 
 def normal(shape: int | tuple[int, ...], dtype: Any = np.float32, seed: int = 0) -> np.ndarray:
@@ -46,8 +47,8 @@ def _packed(format: str, k: int, n: int) -> QuantizedWeight:
         return from_fp8(finite_e4m3(rng, n, k), rng.uniform(0.1, 1, n).astype(np.float32))
     if format == "fp8_block":
         return from_fp8(finite_e4m3(rng, n, k), normal((-(-n // 128), -(-k // 128))))
-    if format in ("bf16", "f16"):
-        return from_dense(normal((n, k), ml_dtypes.bfloat16 if format == "bf16" else np.float16))
+    if format in _FLOATS:
+        return from_dense(normal((n, k), _FLOATS[format]))
     kind = ggml.TYPES[format]
     blocks = rng.integers(0, 256, (n, k // kind.inputs, kind.size), np.uint8)
     for byte in kind.exponents:
@@ -65,6 +66,11 @@ def weight(format: str, k: int, n: int) -> tuple[QuantizedWeight, np.ndarray]:
     dense = np.asarray(dequantize(w))
     factor = np.float32(np.sqrt(n / np.square(dense).sum(dtype=np.float64)))
     return rescaled(w, factor), dense * factor
+
+
+def stack(format: str, experts: int, k: int, n: int) -> QuantizedWeight:
+    """Experts that are made of another weight's blocks, and differ in their scales too."""
+    return rescaled(shuffled(weight(format, *SHAPE)[0], (experts, k, n)), np.linspace(1, 2, experts, dtype=np.float32))
 
 
 def tiled_weight(format: str, k: int, n: int) -> QuantizedWeight:

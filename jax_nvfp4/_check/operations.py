@@ -13,9 +13,12 @@ from jax_nvfp4._check.case import DISTINCT_ROWS, Case, Fields, relative_error
 from jax_nvfp4._check.data import normal
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.swizzle import swizzle_scales
-from jax_nvfp4._ops import attention, gemv, qkv, softmax
+from jax_nvfp4._ops import attention, experts, gemv, norm, qkv, softmax
 from jax_nvfp4._ops import matmul as product
+from jax_nvfp4._ops import ragged_dot as ragged
+from jax_nvfp4._ops import route as routing
 from jax_nvfp4._runtime import chain as chaining
+from jax_nvfp4._weight.decode import dequantize
 
 Check = Callable[..., None]
 CHECKS: dict[Check, list[tuple[Any, ...]]] = {}
@@ -23,6 +26,7 @@ MOST_ROWS = 1100  # up to which switches are looked for
 _KERNEL = ("kernel", "normalizes")
 _TILE = (*_KERNEL, "tile_m", "warp_tiles", "total_in_registers")
 _SHARING = (*_TILE, "consumers_k", "cluster_n", "cluster_k", "halved")  # how CTAs and warps share the work
+_DTYPES = ["bfloat16", "float16", "float32"]
 
 
 def check(*cases: tuple[Any, ...]) -> Callable[[Check], Check]:
@@ -39,6 +43,16 @@ def _exact(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64)
 
 
+def _counts(*rows: int) -> dict[int, Fields]:
+    """Row counts for `Case.across`, where there is no plan to name."""
+    return {count: {} for count in (*rows, DISTINCT_ROWS) if count <= max(MOST_ROWS, DISTINCT_ROWS)}
+
+
+def _swiglu(sums: np.ndarray) -> np.ndarray:
+    gate, up = _exact(sums[..., 0::2]), _exact(sums[..., 1::2])
+    return gate * (0.5 + 0.5 * np.tanh(gate / 2)) * up
+
+
 def _cache(k: Any, v: Any, *scales: Any) -> PagedKVCache:
     arrays: list[Any] = [k, v, *map(np.float32, scales)]
     return PagedKVCache(*arrays)
@@ -50,7 +64,7 @@ def _rms_norm(x: np.ndarray, gain: np.ndarray) -> np.ndarray:
 
 @check(
     *(("nvfp4", shape, ["bfloat16"]) for shape in [(4096, 4096), (12304, 1001), (1040, 9000)]),
-    *((format, data.SHAPE, ["bfloat16", "float16", "float32"]) for format in FORMATS if format != "f32"),
+    *((format, data.SHAPE, _DTYPES) for format in FORMATS),
 )
 def matmul(case: Case, format: str, shape: tuple[int, int], dtypes: list[str]) -> None:
     case.name = f"{format}, K = {shape[0]}, N = {shape[1]}"
@@ -66,7 +80,10 @@ def _matmul(case: Case, format: str, k: int, n: int, dtype: str) -> None:
 
     def run(what: str, by: tuple[str, ...], out_dtype: str, **operands: Any) -> tuple[np.ndarray, Fields]:
         by_tma = out_dtype != "float32" and n // (2 if what == "swiglu" else 1) % 8 == 0
-        plans = case.switches(by, MOST_ROWS, format, dtype, n, k, norm=what == "norm", tma_stores=by_tma)
+        if format == "f32":  # which has a kernel of its own
+            plans = _counts(1, 8, 300)
+        else:
+            plans = case.switches(by, MOST_ROWS, format, dtype, n, k, norm=what == "norm", tma_stores=by_tma)
         one = functools.partial(product.matmul, out_dtype=out_dtype, implementation=case.implementation)
         (result,) = case.across(
             f"{dtype} with {what}",
@@ -91,8 +108,70 @@ def _matmul(case: Case, format: str, k: int, n: int, dtype: str) -> None:
     case.close(f"{dtype} with residual", got, _exact(sums) + _exact(residual), 5e-5, plan)
     if n % 2 == 0:
         got, plan = run("swiglu", _KERNEL, dtype, bias=bias)
-        gate, up = _exact(sums[:, 0::2]), _exact(sums[:, 1::2])
-        case.close(f"{dtype} with swiglu", got, gate * (0.5 + 0.5 * np.tanh(gate / 2)) * up, 1e-4, plan)
+        case.close(f"{dtype} with swiglu", got, _swiglu(sums), 1e-4, plan)
+
+
+@check((37, "float16"), (2880, "bfloat16"), (9001, "float32"))
+def rms_norm(case: Case, features: int, dtype: str) -> None:
+    x, gain = normal((DISTINCT_ROWS, features), dtype), normal(features, bfloat16, 1)
+    residual = normal((DISTINCT_ROWS, features), seed=2)
+
+    def function(x: Any, residual: Any, gain: Any) -> Any:
+        return norm.rms_norm(x, gain, residual=residual, implementation=case.implementation)
+
+    (got,) = case.across("with residual", _counts(1, 8, 300), function, lambda rows: (x[rows], residual[rows]), gain)
+    case.close("with residual", got, _rms_norm(_exact(x), gain) + residual, 1e-5)
+
+
+@check((32, 4, "float32", True), (128, 8, "bfloat16", True), (515, 10, "float16", False))
+def route(case: Case, count: int, k: int, dtype: str, normalize: bool) -> None:
+    logits = (normal((DISTINCT_ROWS, count)) * 32).round().astype(dtype) / np.dtype(dtype).type(16)  # with ties
+    function = functools.partial(routing.route, k=k, normalize=normalize, implementation=case.implementation)
+    ids, gates = case.across("ids and gates", _counts(1, 8, 300), function, lambda rows: (logits[rows],), read=list)
+    want = np.argsort(-_exact(logits), axis=-1, kind="stable")[:, :k].astype(np.int32)
+    case.identical("the ids against a sort", ids, want)
+    terms = np.exp(_exact(logits))
+    chosen = np.take_along_axis(terms, want, axis=-1)
+    case.close("the gates", gates, chosen / (chosen if normalize else terms).sum(axis=-1, keepdims=True), 1e-5)
+
+
+@check(
+    *(("nvfp4", (64, 1040, 330), 8, dtype) for dtype in _DTYPES),
+    *((format, (6, 768, 256), 2, _DTYPES[i % 3]) for i, format in enumerate(FORMATS) if format != "nvfp4"),
+)
+def expert_matmul(case: Case, format: str, shape: tuple[int, int, int], top_k: int, dtype: str) -> None:
+    """Low ids are the most frequent, so that at one row count the experts have very different numbers of rows."""
+    (count, k, n), w = shape, data.stack(format, *shape)
+    ids = (count * np.random.default_rng(0).random((DISTINCT_ROWS, top_k)) ** 3).astype(np.int32)
+    ids[::5, -1] = -1
+    x, bias = normal((DISTINCT_ROWS, k), dtype, 1), normal((count, n), seed=2)
+    gates, residual = normal(ids.shape, seed=3), normal((DISTINCT_ROWS, n), seed=4)
+
+    def calls(x: Any, copies: Any, ids: Any, gates: Any, residual: Any, w: Any, bias: Any) -> list[Any]:
+        one = functools.partial(experts.expert_matmul, w=w, ids=ids, bias=bias, implementation=case.implementation)
+        return [one(x, out_dtype=np.float32), one(x, glu="silu"), one(copies, gates=gates, residual=residual)]
+
+    def inputs(rows: np.ndarray) -> tuple[Any, ...]:
+        return x[rows], x[rows, None].repeat(top_k, axis=1), ids[rows], gates[rows], residual[rows]
+
+    sums, hidden, total = case.across("three products", _counts(1, 8, 300, 1100), calls, inputs, w, bias, read=list)
+    want = np.zeros(sums.shape)
+    for expert, dense in enumerate(np.asarray(dequantize(w))):
+        tokens, slots = np.nonzero(ids == expert)
+        want[tokens, slots] = _exact(x[tokens]) @ dense + bias[expert]
+    case.close("with bias", sums, want, 4e-3 if format in data.INTEGER_FORMATS and dtype != "float32" else 5e-5)
+    case.close("with a GLU", hidden, _swiglu(sums), 1e-4)
+    case.close("with gates and residual", total, (_exact(sums) * gates[..., None]).sum(axis=1) + residual, 5e-5)
+
+
+@check(("nvfp4", (0, 1, 300, 0, 17, 70)))
+def ragged_dot(case: Case, format: str, sizes: tuple[int, ...]) -> None:
+    w, x = data.stack(format, len(sizes), 768, 256), normal((sum(sizes) + 3, 768), bfloat16)
+    function = functools.partial(ragged.ragged_dot, out_dtype=np.float32, implementation=case.implementation)
+    got = case.compile(function, x, w, np.array(sizes, np.int32))()
+    matrices = [*np.asarray(dequantize(w)), np.zeros(w.shape[1:])]  # the last is for the rows past the groups
+    groups = zip(np.split(_exact(x), np.cumsum(sizes)), matrices, strict=True)
+    case.close("the groups", got, np.concatenate([rows @ dense for rows, dense in groups]), 5e-5)
 
 
 @check(
@@ -160,6 +239,7 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
     table = rng.permutation(2 * length // 16).astype(np.int32).reshape(2, -1)
     pages = (80 * normal((2, table.size, 16, 2, head_dim)).clip(-5, 5)).astype(cache_dtype)
     scales = 0.03, 0.5
+    sinks = 7 + normal(8, seed=2) if window else None  # gpt-oss has both
     q = normal((2, length, 8, head_dim), bfloat16, 1)
 
     every = np.tile(np.arange(length, dtype=np.int32), (2, 1))
@@ -170,7 +250,7 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
 
     def attend(calls: dict[str, Any], cache: PagedKVCache) -> dict[str, Any]:
         one = functools.partial(attention.paged_attention, window=window, implementation=case.implementation)
-        return {name: one(q, cache, table, positions) for name, (q, positions, table) in calls.items()}
+        return {name: one(q, cache, table, positions, sinks=sinks) for name, (q, positions, table) in calls.items()}
 
     operands = {name: (q[sequences, positions], positions, table) for name, (positions, table) in calls.items()}
     results = case.compile(attend, operands, _cache(pages[0], pages[1], *scales))()
@@ -182,7 +262,8 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
     logits = np.einsum("bshd,bthd->bhst", _exact(q[:, some]), keys, optimize=True) * scales[0] / head_dim**0.5
     age = some[:, None] - np.arange(length)
     weights = np.exp(logits) * ((age >= 0) & (age < (window or length)))
-    want = np.einsum("bhst,bthd->bshd", weights / weights.sum(-1, keepdims=True), values, optimize=True) * scales[1]
+    totals = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(_exact(sinks))[:, None, None])
+    want = np.einsum("bhst,bthd->bshd", weights / totals, values, optimize=True) * scales[1]
     case.at_most("prefill", relative_error(results["prefill"][:, some], want), 6e-3)
 
 
@@ -212,8 +293,8 @@ def nvfp4_gemv(case: Case, batch: int, m: int, k: int) -> None:
     case.identical("the last product alone", last, plain[-1:])
 
 
-@check((1,), (12,), (300,))
-def chain(case: Case, rows: int) -> None:
+@check(*((rows, mlp) for mlp in ("dense", "experts") for rows in (1, 12, 300)))
+def chain(case: Case, rows: int, mlp: str) -> None:
     """A decoder layer in one call, against its operations in calls of their own."""
     options: dict[str, Any] = {"implementation": case.implementation}
 
@@ -221,10 +302,23 @@ def chain(case: Case, rows: int) -> None:
         q, cache = qkv.fused_qkv(x, weights[0], cache, slots, norm=gain, **options)
         y = attention.paged_attention(q.reshape(1, *q.shape), cache, table, positions, **options)
         x = product.matmul(y.reshape(rows, -1), weights[1], residual=x, **options)
-        hidden = product.matmul(x, weights[2], norm=gain, swiglu=True, out_dtype=bfloat16, **options)
-        return [product.matmul(hidden, weights[3], residual=x, **options), cache.k, cache.v]
+        return [(dense if mlp == "dense" else mixture)(x, gain, *weights[2:]), cache.k, cache.v]
 
-    weights = [data.tiled_weight("nvfp4", *shape) for shape in [(1024, 768), (512, 1024), (1024, 4096), (2048, 1024)]]
+    def dense(x: Any, gain: Any, gate_up: Any, down: Any) -> Any:
+        hidden = product.matmul(x, gate_up, norm=gain, swiglu=True, out_dtype=bfloat16, **options)
+        return product.matmul(hidden, down, residual=x, **options)
+
+    def mixture(x: Any, gain: Any, router: Any, gate_up: Any, down: Any) -> Any:
+        h = norm.rms_norm(x, gain, out_dtype=bfloat16, **options)
+        ids, gates = routing.route(product.matmul(h, router, out_dtype=np.float32, **options), 4, **options)
+        hidden = experts.expert_matmul(h, gate_up, ids, glu="silu", **options)
+        return experts.expert_matmul(hidden, down, ids, gates=gates, residual=x, **options)
+
+    weights = [data.tiled_weight("nvfp4", *shape) for shape in [(1024, 768), (512, 1024)]]
+    if mlp == "dense":
+        weights += [data.tiled_weight("nvfp4", *shape) for shape in [(1024, 4096), (2048, 1024)]]
+    else:
+        weights += [data.weight("f32", 1024, 16)[0], *(data.stack("nvfp4", 16, k, 1024) for k in (1024, 512))]
     pages = np.zeros((20, 16, 2, 64), float8_e4m3fn)
     cache, slots = _cache(pages, pages, 0.02, 0.02), np.arange(rows, dtype=np.int32)
     table = np.arange(20, dtype=np.int32)[None]
