@@ -93,7 +93,7 @@ def _add_model(command: argparse.ArgumentParser) -> None:
     _add_source(command, "a checkpoint folder, a GGUF file, a Hugging Face id, or ID/FILE.gguf")
     add = command.add_argument
     add("--tokenizer", metavar="MODEL", help="take the tokenizer from another model")
-    add("--quantize", choices=QUANTIZE_FORMATS, help="convert the layers' unquantized linears as they load")
+    add("--quantize", choices=QUANTIZE_FORMATS, help="convert the layers' unquantized linears and experts as they load")
     add("--quantize-head", choices=QUANTIZE_FORMATS, help="the same for the head")
     add("--no-strict", dest="strict", action="store_false", help="only warn of tensors that the model does not use")
     add("--kv-dtype", choices=["float8_e4m3fn", "bfloat16", "float16"], help="by default the checkpoint's")

@@ -183,7 +183,6 @@ def test_kl_needs_one_vocabulary(folder, capsys):
         (["generate", DATA / "nothing", "w1"], "is not a file, a folder or a Hugging Face id"),
         (["generate", DATA / "qwen3_ct", "w1"], "has no tokenizer.json"),
         (["generate", DATA / "qwen3_Q4_K_M.gguf", "w1"], "give --tokenizer"),
-        (["generate", DATA / "qwen3moe_modelopt", "w1"], "mixture of experts"),
         (["generate", "MODEL", "w1", "--revision", "v1"], "is a local path"),
         (["chat", DATA / "qwen3_ct"], "has no tokenizer.json"),
         (["perplexity", "MODEL", DATA / "nothing"], "No such file"),

@@ -113,7 +113,6 @@ def test_an_adapter_is_not_passed_over(tmp_path, file):
 @pytest.mark.parametrize(
     ("path", "options", "message"),
     [
-        (DATA / "qwen3moe_modelopt", {}, "mixture of experts"),
         (DATA / "nothing", {}, "is not a file, a folder or a Hugging Face id"),
         (DATA / "qwen3_ct" / "model.safetensors", {}, "give the folder that holds config.json"),
         (DATA, {}, "config.json is missing"),
@@ -207,7 +206,7 @@ def test_tables_keep_their_format_and_a_tied_head_shares_one():
     weights = models.load(DATA / "qwen3_Q4_K_M.gguf", quantize="nvfp4")._weights.tree()
     stored = jax_nvfp4.load_weights(DATA / "qwen3_Q4_K_M.gguf")
     assert weights.embedding.nbytes == stored["token_embd.weight"].nbytes
-    assert weights.layers[0].down.format == stored["blk.0.ffn_down.weight"].format
+    assert weights.layers[0].mlp.down.format == stored["blk.0.ffn_down.weight"].format
     tied = models.load(DATA / "qwen2_bf16", quantize="nvfp4")._weights.tree()
     assert jax.tree.leaves(tied.head)[0] is jax.tree.leaves(tied.embedding)[0]
     assert (tied.head.format, tied.layers[1].qkv.format) == ("bf16", "nvfp4")
@@ -218,7 +217,11 @@ def test_the_head_is_quantized_on_request(name):
     stored = jax_nvfp4.load_weights(DATA / name)
     original = stored.get("lm_head.weight", stored["model.embed_tokens.weight"])
     weights = models.load(DATA / name, quantize_head="nvfp4")._weights.tree()
-    assert (weights.embedding.format, weights.layers[0].down.format, weights.head.format) == ("bf16", "bf16", "nvfp4")
+    assert (weights.embedding.format, weights.layers[0].mlp.down.format, weights.head.format) == (
+        "bf16",
+        "bf16",
+        "nvfp4",
+    )
     assert relative_error(jax_nvfp4.dequantize(weights.head), np.asarray(jax_nvfp4.dequantize(original), "f8")) <= 0.09
 
 
@@ -226,7 +229,7 @@ def test_quantizing_to_fp8():
     model = models.load(DATA / "qwen2_bf16", quantize="fp8", quantize_head="fp8")
     weights = model._weights.tree()
     layer = weights.layers[1]
-    assert {w.format for w in (layer.qkv, layer.out, layer.gate_up, layer.down, weights.head)} == {"fp8"}
+    assert {w.format for w in (layer.qkv, layer.out, layer.mlp.gate_up, layer.mlp.down, weights.head)} == {"fp8"}
     assert TOLERANCE < error_of(model, "qwen2_bf16") <= 0.1  # E4M3 moves each weight by about 3%
 
 
@@ -236,16 +239,17 @@ def test_a_nan_in_the_checkpoint_is_not_sampled_from(tmp_path):
         models.load(tmp_path).generate([[1]])
 
 
-def test_only_what_is_needed_is_downloaded(monkeypatch):
+def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch):
     patterns = []
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral", "num_local_experts": 8}')
 
     def download(repository, allow_patterns, **_):
         patterns.append(allow_patterns)
-        return DATA / repository.removeprefix("owner/").removeprefix("files")
+        return DATA if repository == "owner/files" else tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(ValueError, match="mixture of experts"):
-        models.load("owner/qwen3moe_modelopt")
+        models.load("owner/mixtral")
     assert "layers=2" in repr(models.load("owner/files/llama_Q5_K_M-00002-of-00002.gguf"))
     assert patterns == [["*.json", "*.jinja"], ["llama_Q5_K_M-*-of-00002.gguf"]]
     with pytest.raises(FileNotFoundError, match=r"owner/files has no file other\.gguf"):

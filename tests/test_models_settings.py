@@ -191,7 +191,7 @@ def test_an_old_config_with_a_byte_order_mark_and_crlf(tmp_path, config):
 REFUSED = {
     "model_type is 'gemma3'; the models that run are": {"model_type": "gemma3"},
     "model_type is ['llama']": {"model_type": ["llama"]},
-    "mixture of experts": {"model_type": "qwen3_moe", "num_experts": 4},
+    "mixture of experts": {"num_experts": 4},
     "hidden_act is 'gelu'": {"hidden_act": "gelu"},
     "is_causal is False": {"is_causal": False},
     "use_bidirectional_attention is True": {"use_bidirectional_attention": True},

@@ -44,6 +44,7 @@ def test_sentencepiece_merges_by_score(file, values, text, want):
         ("llama-bpe", "I|'M| camelCase| |123|45|!\n\n|/a|\u0301"),
         ("qwen2", "I|'M| camelCase| |1|2|3|4|5|!\n\n|/a|\u0301"),
         ("qwen35", "I|'M| camelCase| |1|2|3|4|5|!\n\n|/a\u0301"),
+        ("gpt-4o", "I'M| camel|Case| |123|45|!\n\n/|a\u0301"),
         ("tekken", "I|'M| camel|Case| |1|2|3|4|5|!\n\n/|a\u0301"),
     ],
 )

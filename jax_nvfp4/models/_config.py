@@ -7,15 +7,15 @@ from typing import NamedTuple
 from jax_nvfp4._base import checks
 from jax_nvfp4._io import quantization
 from jax_nvfp4._io.settings import Settings
-from jax_nvfp4.models import _end_tokens, _rope, _understood
+from jax_nvfp4.models import _end_tokens, _mixture, _rope, _understood
 from jax_nvfp4.models._decoder import Attention
 from jax_nvfp4.models._families import FAMILIES, Family, Windows
+from jax_nvfp4.models._mixture import Mixture
 from jax_nvfp4.models._rope import MOST_POSITIONS, Rope
 
 # Far above any real model's: Llama 3.1 405B has 126 layers, 128 heads and an MLP of 53,248.
 _MOST_LAYERS, _MOST_HEADS, _MOST_FEATURES = 1024, 4096, 2**20
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -31,6 +31,8 @@ _GGUF_KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "sliding_window": "attention.sliding_window",
     "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 
 
@@ -59,11 +61,15 @@ class Config(_Sizes):
     family: Family
     attention: tuple[Attention, ...]  # of each layer
     ropes: tuple[Rope, ...]
+    mixture: Mixture | None
     biases: Biases
     tied: bool
     end_tokens: tuple[int, ...]
     quantized_cache: bool = False  # whether the checkpoint declares one
     cache_problem: str | None = None  # why our FP8 cache cannot stand for the declared one, if it cannot
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer in self.mixture.layers
 
 
 def from_folder(folder: Path) -> Config:
@@ -78,6 +84,8 @@ def from_folder(folder: Path) -> Config:
         raise FileNotFoundError(f"{file} is missing; a model is a folder with a config.json, or a GGUF file")
     config = Settings.read(file)
     family = _json_family(config)
+    assumed = {key: value for key, value in family.defaults.items() if config.values.get(key) is None}
+    config = dataclasses.replace(config, values={**config.values, **assumed})
     quantized_cache, cache_problem = _cache(quantization.checked_blocks(config))
     # A null, unlike an absent key, is one KV head per query head in every family.
     default_kv_heads = None if "num_key_value_heads" in config.values else family.kv_heads
@@ -93,12 +101,14 @@ def from_folder(folder: Path) -> Config:
     mlp_bias = config.flag("mlp_bias")
     ends = _end_tokens.of_folder(config)
     tied = config.flag("tie_word_embeddings")
+    mixture = _mixture.from_json(config, family, sizes.layers)
     _understood.check_json(config, family, sizes.head_dim)
     return Config(
         **vars(dataclasses.replace(sizes, context=context)),
         family=family,
         attention=tuple(attention),
         ropes=ropes,
+        mixture=mixture,
         biases=Biases(True, None, mlp_bias) if family.qkv_bias else Biases(bias, bias, mlp_bias),
         tied=tied,
         end_tokens=tuple(dict.fromkeys(ends)),
@@ -120,22 +130,23 @@ def from_gguf(file: Path) -> Config:
     family = _family(general, "architecture", families, metadata)
     sizes = _sizes(metadata, context=family.context)  # llama.cpp has no defaults by family for the heads
 
-    rope = _rope.from_gguf(metadata, sizes.head_dim, sizes.context)
+    rope = _rope.from_gguf(metadata, sizes.head_dim, sizes.context, truncate=family.gguf_truncates_yarn)
     if stored := tensors.get("rope_freqs.weight"):  # Llama 3's scaling, as a divisor of each frequency
         if stored.shape != (sizes.head_dim // 2,):
             raise stored.error(f"is {stored}, but it must hold one float per pair: [{sizes.head_dim // 2}]")
         stored.check_factors()
         rope = dataclasses.replace(rope, frequencies=tuple((rope.frequencies / stored.factors()).tolist()))
-    if 0 < metadata.count("sliding_window", 0, least=0, most=MOST_POSITIONS) < rope.context:
-        raise metadata.error("sliding_window", "llama.cpp ignores it in this architecture, and other engines do not")
+    windows = _gguf_windows(metadata, family, sizes.layers, rope.context)
+    mixture = _mixture.from_gguf(metadata, family, sizes.layers)
     _understood.check_gguf(metadata, sizes.head_dim)
 
     ends = _end_tokens.of_gguf(first)
     return Config(
         **vars(dataclasses.replace(sizes, context=rope.context)),
         family=family,
-        attention=(Attention(window=None, rope=0),) * sizes.layers,
+        attention=tuple(Attention(window, rope=0) for window in windows),
         ropes=(rope,),
+        mixture=mixture,
         biases=Biases(qkv=family.qkv_bias or None, out=None, mlp=None),
         tied=True,  # if the file has no head
         end_tokens=tuple(dict.fromkeys(ends)),
@@ -151,12 +162,13 @@ def _family(
     names: Settings, key: str, families: dict[str, Family], settings: Settings, default: str | None = None
 ) -> Family:
     """The row of `families` that `key` of `names` gives."""
-    supported = f"the models that run are dense {checks.one_of([repr(name) for name in families])}"
-    if any(map(settings.get, _EXPERT_COUNTS)):
-        raise names.error(key, f"this is a mixture of experts, and {supported}")
+    subject = "the models that run are"
+    if _mixture.is_declared(settings):  # a GGUF file calls Mixtral "llama"
+        subject = "this is a mixture of experts, and those that run are"
+        families = {name: family for name, family in families.items() if family.experts}
     name = names.get(key, default)
     if not isinstance(name, str) or name not in families:
-        raise names.error(key, supported)
+        raise names.error(key, f"{subject} {checks.one_of([repr(name) for name in families])}")
     return families[name]
 
 
@@ -189,10 +201,10 @@ def _layer_types(config: Settings, family: Family, layers: int) -> tuple[list[st
     window = _window(config, family)
     listed = config.get("layer_types")
     if not listed:
-        first = layers if window is None else 0
-        if window and family.windows is Windows.LATER_LAYERS:
+        first, step = layers if window is None else 0, 2 if family.windows is Windows.EVEN_LAYERS else 1
+        if window and family.windows is Windows.LATER_LAYERS_IF_ON:
             first = config.count("max_window_layers", family.first_window_layer, least=0, most=MOST_POSITIONS)
-        return [_FULL if layer < first else _SLIDING for layer in range(layers)], window
+        return [_SLIDING if layer in range(first, layers, step) else _FULL for layer in range(layers)], window
 
     if not isinstance(listed, list):
         raise config.error("layer_types", f"it must be a list of {_FULL!r} and {_SLIDING!r}")
@@ -204,7 +216,7 @@ def _layer_types(config: Settings, family: Family, layers: int) -> tuple[list[st
     if len(listed) != layers:
         raise config.error("layer_types", f"it has {len(listed)} entries for {layers} layers")
     if window is None:
-        switch = " with use_sliding_window true" * (family.windows is Windows.LATER_LAYERS)
+        switch = " with use_sliding_window true" * family.windows.has_switch
         reason = "this family has none" if family.windows is Windows.NEVER else f"there is no sliding_window{switch}"
         raise config.error("layer_types", f"some layers have a sliding window, but {reason}")
     return listed, window
@@ -219,9 +231,19 @@ def _window(config: Settings, family: Family) -> int | None:
         if switched_on and config.get("sliding_window"):
             raise config.error("use_sliding_window", "this family has no sliding-window layers")
         return None
-    if family.windows is Windows.LATER_LAYERS and not switched_on:
+    if family.windows.has_switch and not switched_on:
         return None
     return config.count("sliding_window", family.window, most=MOST_POSITIONS)
+
+
+def _gguf_windows(metadata: Settings, family: Family, layers: int, context: int) -> list[int | None]:
+    """Of each layer."""
+    if family.windows is Windows.EVEN_LAYERS:
+        window = metadata.count("sliding_window", most=MOST_POSITIONS)
+        return [None if layer % 2 else window for layer in range(layers)]
+    if 0 < metadata.count("sliding_window", 0, least=0, most=MOST_POSITIONS) < context:
+        raise metadata.error("sliding_window", "llama.cpp ignores it in this architecture, and other engines do not")
+    return [None] * layers
 
 
 def _before_dual_chunks(config: Settings) -> int:

@@ -6,12 +6,25 @@ bits in a prompt as in a decode step, whatever shares the call. Shapes are writt
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_nvfp4 import PagedKVCache, QuantizedWeight, chain, embed, fused_qkv, log_softmax, matmul, paged_attention
+from jax_nvfp4 import (
+    PagedKVCache,
+    QuantizedWeight,
+    chain,
+    embed,
+    expert_matmul,
+    fused_qkv,
+    log_softmax,
+    matmul,
+    paged_attention,
+    rms_norm,
+    route,
+)
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
@@ -26,6 +39,27 @@ class Attention:
     rope: int  # which of the model's RoPE tables it reads
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mlp:
+    """Matrices; or for a mixture of experts, stacks of them, whose biases have a row for each expert."""
+
+    gate_up: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]  # interleaved, or apart
+    gate_up_bias: jax.Array | tuple[jax.Array, jax.Array] | None  # likewise
+    down: QuantizedWeight
+    down_bias: jax.Array | None
+    glu: str = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Router:
+    weight: QuantizedWeight
+    bias: jax.Array | None
+    top_k: int = dataclasses.field(metadata={"static": True})
+    normalize: bool = dataclasses.field(metadata={"static": True})
+
+
 class Layer(NamedTuple):
     attention: Attention
     attention_norm: jax.Array
@@ -35,13 +69,12 @@ class Layer(NamedTuple):
     k_norm: jax.Array | None
     k_scale: jax.Array
     v_scale: jax.Array
+    sinks: jax.Array | None
     out: QuantizedWeight
     out_bias: jax.Array | None
     mlp_norm: jax.Array
-    gate_up: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]  # interleaved, or apart
-    gate_up_bias: jax.Array | tuple[jax.Array, jax.Array] | None  # likewise
-    down: QuantizedWeight
-    down_bias: jax.Array | None
+    router: Router | None  # with one, `mlp` holds experts
+    mlp: Mlp
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +142,10 @@ def _layers(x: jax.Array, layers: list[Layer], cache: list[KV], at: Places, eps:
     updated = []
     for layer, kv in zip(layers, cache, strict=True):
         x, kv = _attention(x, layer, kv, at, eps)
-        x = _mlp(x, layer, eps)
+        if layer.router is None:
+            x = _mlp(x, layer.mlp_norm, layer.mlp, eps)
+        else:
+            x = _experts(x, layer.mlp_norm, layer.router, layer.mlp, eps)
         updated.append(kv)
     return x, updated
 
@@ -127,17 +163,32 @@ def _attention(x: jax.Array, layer: Layer, kv: KV, at: Places, eps: float) -> tu
         rope=at.ropes[layer.attention.rope],
         eps=eps,
     )
-    y = paged_attention(q, cache, at.page_table, at.positions, window=layer.attention.window, out_dtype=jnp.bfloat16)
+    window = layer.attention.window
+    y = paged_attention(q, cache, at.page_table, at.positions, window=window, sinks=layer.sinks, out_dtype=jnp.bfloat16)
     return matmul(y.reshape(*x.shape[:2], -1), layer.out, bias=layer.out_bias, residual=x), (cache.k, cache.v)
 
 
-def _mlp(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
-    project = functools.partial(matmul, x, norm=layer.mlp_norm, eps=eps)
-    if isinstance(layer.gate_up, QuantizedWeight):
-        assert not isinstance(layer.gate_up_bias, tuple)
-        hidden = project(layer.gate_up, bias=layer.gate_up_bias, swiglu=True, out_dtype=jnp.bfloat16)
-    else:
-        biases = layer.gate_up_bias or (None, None)
-        gate, up = (project(w, bias=bias) for w, bias in zip(layer.gate_up, biases, strict=True))
-        hidden = (jax.nn.silu(gate) * up).astype(jnp.bfloat16)
-    return matmul(hidden, layer.down, bias=layer.down_bias, residual=x)
+def _mlp(x: jax.Array, gain: jax.Array, mlp: Mlp, eps: float) -> jax.Array:
+    hidden = _gated(functools.partial(matmul, x, norm=gain, eps=eps), mlp)
+    return matmul(hidden, mlp.down, bias=mlp.down_bias, residual=x)
+
+
+def _experts(x: jax.Array, gain: jax.Array, router: Router, mlp: Mlp, eps: float) -> jax.Array:
+    normed = rms_norm(x, gain, eps=eps, out_dtype=jnp.bfloat16)
+    scores = matmul(normed, router.weight, bias=router.bias, out_dtype=jnp.float32)
+    ids, gates = route(scores, router.top_k, normalize=router.normalize)
+    hidden = _gated(functools.partial(expert_matmul, normed, ids=ids), mlp)
+    return expert_matmul(hidden, mlp.down, ids, gates=gates, bias=mlp.down_bias, residual=x)
+
+
+def _gated(project: Callable[..., jax.Array], mlp: Mlp) -> jax.Array:
+    """What goes into `mlp.down`. `project` multiplies the activations by a weight."""
+    if isinstance(mlp.gate_up, QuantizedWeight):
+        return project(mlp.gate_up, bias=mlp.gate_up_bias, glu=mlp.glu, out_dtype=jnp.bfloat16)
+    biases = mlp.gate_up_bias or (None, None)
+    gate, up = (project(w, bias=bias, out_dtype=jnp.float32) for w, bias in zip(mlp.gate_up, biases, strict=True))
+    if mlp.glu == "silu":
+        return (jax.nn.silu(gate) * up).astype(jnp.bfloat16)
+    assert mlp.glu == "clamped_silu"
+    gate, up = jnp.minimum(gate, 7), jnp.clip(up, -7, 7)
+    return (gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)).astype(jnp.bfloat16)

@@ -22,7 +22,7 @@ def load(
     quantize_head: str | None = None,
     kv_dtype: DTypeLike | None = None,
 ) -> Model:
-    """Loads a Llama, Mistral, Qwen2 or Qwen3 model onto JAX's default device.
+    """Loads a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or gpt-oss model onto JAX's default device.
 
     A setting that could change the results and is not implemented is an error that names it.
 
@@ -30,7 +30,7 @@ def load(
       path_or_hub_id: a checkpoint folder, a GGUF file, a Hugging Face id, or such an id followed by `/FILE.gguf`.
       revision: a branch, tag or commit of the Hugging Face repository.
       strict: whether a tensor of the text model that nothing uses is an error. If not, it gets a warning.
-      quantize: `"nvfp4"` or `"fp8"` converts the layers' unquantized linears as they load.
+      quantize: `"nvfp4"` or `"fp8"` converts the layers' unquantized linears and experts as they load, but no router.
       quantize_head: the same for an unquantized head. The embedding table stays as it is, even a tied one.
       kv_dtype: the cache's type: `float8_e4m3fn`, `bfloat16` or `float16`. By default it is FP8 if the checkpoint
         declares an FP8 cache, and else bfloat16.

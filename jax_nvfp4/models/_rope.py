@@ -163,7 +163,7 @@ def _of_layer_type(section: Settings, layer_type: str) -> list[Settings]:
     return [section.section(layer_type), section]
 
 
-def from_gguf(metadata: Settings, head_dim: int, context: int) -> Rope:
+def from_gguf(metadata: Settings, head_dim: int, context: int, *, truncate: bool) -> Rope:
     """As llama.cpp reads it: with no type the scaling is linear, and a factor or a length of 0 is none."""
     old_factor = metadata.get("rope.scale_linear") is not None and metadata.get("rope.scaling.factor") is None
     spelling = {
@@ -174,7 +174,7 @@ def from_gguf(metadata: Settings, head_dim: int, context: int) -> Rope:
         "beta_slow": "rope.scaling.yarn_beta_slow",
         "attn_factor": "rope.scaling.yarn_attn_factor",
     }
-    values = {key: metadata.get(key) or None for key in spelling.values()}
+    values = {key: metadata.get(key) or None for key in spelling.values()} | {"truncate": truncate}
     settings = Settings(metadata.file, values, metadata.prefix, spelling)
     kind = metadata.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear")
     scale = _SCALINGS["default" if kind == "none" or settings.get("factor") is None else kind]

@@ -22,6 +22,14 @@ _HARMLESS = re.compile(
     r"^_|dropout|pdrop|recompute|flash|implementation|fuse|fusion|fp32|^mm_|vision|version|_by$|(qkv|o|out|proj)_bias$"
 )
 
+# Other families' ways to choose and to weigh experts, which some engines would apply to these too.
+_ROUTING: dict[str, Rule] = {
+    "norm_topk_prob": (True,),
+    "scoring_func": ("softmax",),
+    "routed_scaling_factor": (1,),
+    **dict.fromkeys(("n_group", "topk_group"), (0, 1)),
+}
+
 
 def _softmax_scale(head_dim: int) -> Rule:
     def check(settings: Settings, key: str) -> None:
@@ -50,6 +58,9 @@ def check_json(config: Settings, family: Family, head_dim: int) -> None:
         "output_attentions": anything,
         "sparse_attention_config": anything,  # ModelOpt's leave to skip scores too small to count
     }
+    rules |= {key: (value,) for key, value in family.fixed.items()}
+    if family.experts:
+        rules |= _ROUTING
     config.check_rest(rules, lambda key: bool(_MATTERS.search(key.lower())) and not _HARMLESS.search(key.lower()))
 
 
@@ -62,6 +73,10 @@ def check_gguf(metadata: Settings, head_dim: int) -> None:
         "tensor_data_layout": ("reference", "Meta AI original pth"),
         "rope.scaling.yarn_ext_factor": (1, -1),  # -1 is "not set"
         **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale"), (1, 0)),  # and so is 0
+        "expert_weights_scale": (1, 0),
+        "expert_weights_norm": (True,),
+        "expert_gating_func": (0, 1, 3),  # not set; a softmax before the choice; one after it
+        **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
         **dict.fromkeys(("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon"), anything),
         **dict.fromkeys(("pooling_type", "classifier.output_labels"), anything),  # for other results than logits
     }

@@ -3,19 +3,24 @@
 import argparse
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_nvfp4 import QuantizedWeight, dequantize, save_weights
 from jax_nvfp4._io.settings import read_json
+from jax_nvfp4._weight.matrices import per_matrix
 from jax_nvfp4.models import _checkpoint, _source
-from jax_nvfp4.models._checkpoint import DENSE_FORMATS
 from jax_nvfp4.models._commands import output_folder
 from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._experts import StoredExperts
 from jax_nvfp4.models._families.names import DOWN, GATE_UP, OUT, QKV
+from jax_nvfp4.models._quantize import DENSE_FORMATS, quantize_together
+from jax_nvfp4.models._tensors import Tensors
 
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 # Many repositories state their licence only at the top of README.md.
@@ -42,7 +47,7 @@ def quantize(options: argparse.Namespace) -> None:
             save_weights(folder / "model.safetensors", weights)
             for file in (file for pattern in _COPIED for file in source.glob(pattern) if file.is_file()):
                 shutil.copyfile(file, folder / file.name)
-            for name, content in _configs(read_json(source / "config.json"), options.format).items():
+            for name, content in _configs(read_json(source / "config.json"), options.format, _routers(config)).items():
                 (folder / name).write_text(json.dumps(content, indent=2) + "\n")
     print(f"Wrote {out}: {(out / 'model.safetensors').stat().st_size / 1e6:,.1f} MB of weights")
 
@@ -52,38 +57,71 @@ def _print_errors(index: int, layers: int, errors: dict[str, float]) -> None:
     if index == 0:
         print("Relative L2 error of each linear")
         print(f"{'layer':>7}", *(f"{name:>9}" for name in errors))
-    print(f"{f'{index + 1}/{layers}':>7}", *(f"{error:9.4f}" for error in errors.values()), flush=True)
+    print(
+        f"{f'{index + 1}/{layers}':>7}",
+        *(f"{error:{max(len(name), 9)}.4f}" for name, error in errors.items()),
+        flush=True,
+    )
 
 
 def _quantized(source: Path, config: Config, format: str) -> dict[str, Any]:
-    tensors = _checkpoint.Tensors(source, progress=False)
+    tensors = Tensors(source, config.family, progress=False)
     _checkpoint.require_all(tensors, config)
-    shapes = _checkpoint.layer_shapes(config)
-    weights = {}
+    weights: dict[str, Any] = {}
     for index in range(config.layers):
-        prefix, errors = f"model.layers.{index}.", {}
-        for group in (QKV, OUT, GATE_UP, DOWN):
-            originals = [tensors.take(f"{prefix}{name}.weight", shapes[f"{name}.weight"]) for name in group]
-            for name, w in zip(group, originals, strict=True):
+        errors = {}
+        for owner, originals in _linears(tensors, config, index):
+            for name, w in originals.items():
                 if w.format not in DENSE_FORMATS:
-                    raise ValueError(f"{source} is quantized already: {prefix}{name} is {w.format}")
-            results = _checkpoint.quantize_together(prefix + "/".join(group), originals, format)
-            for name, original, result in zip(group, originals, results, strict=True):
-                weights[f"{prefix}{name}.weight"] = result
-                errors[name.partition(".")[2]] = float(_relative_error(result, original))
+                    raise ValueError(f"{source} is quantized already: {owner}.{name} is {w.format}")
+            results = quantize_together(f"{owner}.{'/'.join(originals)}", list(originals.values()), format)
+            for (name, original), result in zip(originals.items(), results, strict=True):
+                errors[name] = _relative_error(result, original)
+                # ModelOpt has a matrix for each expert. Stacks whose biases are stacked too stay as they are.
+                if len(result.shape) == 2 or f"{owner}.{name}_bias" in tensors:
+                    weights[f"{owner}.{name}.weight"] = result
+                else:
+                    weights |= {f"{owner}.{e}.{name}.weight": result[e] for e in range(result.shape[0])}
         _print_errors(index, config.layers, errors)
     return weights | {name: tensors.take(name) for name in tensors.left()}
 
 
-@jax.jit
-def _relative_error(result: QuantizedWeight, original: QuantizedWeight) -> jax.Array:
+def _linears(tensors: Tensors, config: Config, index: int) -> Iterator[tuple[str, dict[str, QuantizedWeight]]]:
+    """A layer's, in groups that read the same activations: the module that owns them, and each by its name there."""
+    prefix, shapes = f"model.layers.{index}.", _checkpoint.layer_shapes(config, index)
+    for group in (QKV, OUT) if config.has_experts(index) else (QKV, OUT, GATE_UP, DOWN):
+        weights = {
+            name.partition(".")[2]: tensors.take(f"{prefix}{name}.weight", shapes[f"{name}.weight"]) for name in group
+        }
+        yield prefix + group[0].partition(".")[0], weights
+    if config.has_experts(index):
+        stored = StoredExperts(tensors, config, prefix)
+        gate_up = stored.gate_up()
+        names = ["gate_proj", "up_proj"] if len(gate_up) == 2 else ["gate_up_proj"]
+        yield stored.name, dict(zip(names, gate_up, strict=True))
+        yield stored.name, {"down_proj": stored.down()}
+
+
+@per_matrix
+def _squares(result: QuantizedWeight, original: QuantizedWeight) -> jax.Array:
+    """The sums of the squares of the error, and of the original."""
     exact = dequantize(original)
-    return jnp.linalg.norm(dequantize(result) - exact) / jnp.maximum(jnp.linalg.norm(exact), 1e-30)
+    return jnp.stack([jnp.square(dequantize(result) - exact).sum(), jnp.square(exact).sum()])
 
 
-def _configs(config: dict[str, Any], format: str) -> dict[str, Any]:
+def _relative_error(result: QuantizedWeight, original: QuantizedWeight) -> float:
+    error, size = np.sqrt(np.reshape(np.asarray(_squares(result, original)), (-1, 2)).sum(axis=0))
+    return float(error / max(size, 1e-30))
+
+
+def _routers(config: Config) -> list[str]:
+    experts = config.family.experts
+    return [f"model.layers.{i}.{experts.router}" for i in range(config.layers) if experts and config.has_experts(i)]
+
+
+def _configs(config: dict[str, Any], format: str, routers: list[str]) -> dict[str, Any]:
     """ModelOpt describes a checkpoint twice, and engines differ in which file they read."""
-    producer, excluded = {"name": "jax_nvfp4"}, ["lm_head", "model.embed_tokens"]
+    producer, excluded = {"name": "jax_nvfp4"}, ["lm_head", "model.embed_tokens", *routers]
     algorithm, scheme = _MODELOPT_NAMES[format]
     group = {"weights": {"dynamic": False, "type": "float", **scheme}, "targets": ["Linear"]}
     block = {"quant_method": "modelopt", **algorithm, "config_groups": {"group_0": group}, "ignore": excluded}

@@ -2,6 +2,8 @@
 
 import re
 
+from jax_nvfp4.models._families.table import Family
+
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
 # A layer's linears, in groups that read the same activations.
@@ -9,6 +11,7 @@ QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUT = ("self_attn.o_proj",)
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 DOWN = ("mlp.down_proj",)
+SINKS = "self_attn.sinks"
 
 # The spellings of an FP8 cache's scales under `self_attn`, with {0} for "k" or "v".
 KV_SCALES = (
@@ -32,12 +35,16 @@ _GGUF_NAMES = {
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
+    SINKS: "attn_sinks.weight",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
+    **{f"mlp.experts.{linear}_proj": f"ffn_{linear}_exps" for linear in ("gate", "up", "gate_up", "down")},
 }
-_GGUF_PARTS = re.compile("|".join(map(re.escape, _GGUF_NAMES)))
+_GGUF_PARTS = re.compile(rf"({'|'.join(map(re.escape, _GGUF_NAMES))})\b")
 
 _HARMLESS = (
     # Activations are never quantized.
@@ -59,8 +66,8 @@ _TEXT_MODEL = re.compile(
 )
 
 
-def in_gguf(name: str) -> str:
-    return _GGUF_PARTS.sub(lambda part: _GGUF_NAMES[part[0]], name)
+def in_gguf(name: str, family: Family) -> str:
+    return _GGUF_PARTS.sub(lambda part: family.gguf_names.get(part[0], _GGUF_NAMES[part[0]]), name)
 
 
 def is_harmless(name: str) -> bool:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 
 class Windows(enum.Enum):
@@ -9,16 +11,42 @@ class Windows(enum.Enum):
 
     NEVER = enum.auto()
     EVERY_LAYER = enum.auto()
-    LATER_LAYERS = enum.auto()  # those from `max_window_layers` on, if `use_sliding_window` is true
+    EVEN_LAYERS = enum.auto()  # 0, 2, 4 and so on, in a GGUF file too
+    EVERY_LAYER_IF_ON = enum.auto()
+    LATER_LAYERS_IF_ON = enum.auto()  # those from `max_window_layers` on
+
+    @property
+    def has_switch(self) -> bool:
+        """Whether no layer has a window unless `use_sliding_window` is true."""
+        return self in (Windows.EVERY_LAYER_IF_ON, Windows.LATER_LAYERS_IF_ON)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts:
+    """What the mixtures of experts of a family have in common."""
+
+    router: str  # its name in a layer
+    width: str = "moe_intermediate_size"  # the key of an expert's width
+    biases: bool = False  # of the router, and of every product
+    interleaved: bool = False  # whether the outputs of a `gate_up_proj` alternate; if not, the gate's come first
+    inputs_first: bool = False  # whether an unquantized stack is [E, K, N], and not [E, N, K]
+    dense_layers: bool = False  # whether `mlp_only_layers` and `decoder_sparse_step` give some layers a plain MLP
+    always_normalized: bool = True  # if not, `norm_topk_prob` says whether a token's gates add up to 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str  # transformers' class, by which a config.json without a `model_type` is known
     gguf: str | None = None  # `general.architecture`
+    gguf_names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # where they are not the usual ones
     qk_norm: bool = False
     qkv_bias: bool = False  # whether Q, K and V have biases whatever `attention_bias` says
+    sinks: bool = False
     windows: Windows = Windows.NEVER
+    gguf_truncates_yarn: bool = True  # YaRN's `truncate`, for which GGUF has no key
+    glu: str = "silu"  # as `matmul` takes it
+    fixed: Mapping[str, float] = dataclasses.field(default_factory=dict)  # settings that run with one value alone
+    experts: Experts | None = None
 
     # What transformers assumes where config.json is silent.
     context: int
@@ -26,6 +54,7 @@ class Family:
     kv_heads: int | None = None  # None is one per query head
     window: int = 4096
     first_window_layer: int = 28
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # any others, by their keys
 
 
 # By `model_type`. A GGUF file calls Mistral "llama", and transformers calls one with `layer_types` "ministral".
@@ -37,7 +66,7 @@ FAMILIES = {
         architecture="Qwen2ForCausalLM",
         gguf="qwen2",
         qkv_bias=True,
-        windows=Windows.LATER_LAYERS,
+        windows=Windows.LATER_LAYERS_IF_ON,
         context=32768,
         kv_heads=32,
     ),
@@ -45,9 +74,48 @@ FAMILIES = {
         architecture="Qwen3ForCausalLM",
         gguf="qwen3",
         qk_norm=True,
-        windows=Windows.LATER_LAYERS,
+        windows=Windows.LATER_LAYERS_IF_ON,
         context=32768,
         head_dim=128,
         kv_heads=32,
+    ),
+    "qwen3_moe": Family(
+        architecture="Qwen3MoeForCausalLM",
+        gguf="qwen3moe",
+        qk_norm=True,
+        windows=Windows.EVERY_LAYER_IF_ON,
+        experts=Experts(router="mlp.gate", dense_layers=True, always_normalized=False),
+        context=32768,
+        kv_heads=4,
+        defaults={"num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 6144},
+    ),
+    "gpt_oss": Family(
+        architecture="GptOssForCausalLM",
+        gguf="gpt-oss",
+        gguf_names={"post_attention_layernorm": "post_attention_norm"},
+        sinks=True,
+        windows=Windows.EVEN_LAYERS,
+        gguf_truncates_yarn=False,
+        glu="clamped_silu",
+        fixed={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+        experts=Experts(
+            router="mlp.router", width="intermediate_size", biases=True, interleaved=True, inputs_first=True
+        ),
+        context=131072,
+        head_dim=64,
+        kv_heads=8,
+        window=128,
+        defaults={
+            "num_experts_per_tok": 4,
+            "attention_bias": True,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150000,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 32,
+                "truncate": False,
+                "original_max_position_embeddings": 4096,
+            },
+        },
     ),
 }

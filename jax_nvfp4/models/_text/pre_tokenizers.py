@@ -27,9 +27,11 @@ def _like_gpt4(number: str, letter: str = r"\p{L}") -> str:
     return "|".join([_CONTRACTION, f"{_LEAD}[{letter}]+", number, signs, _WHITESPACE])
 
 
-# Tekken also cuts where lower case turns to upper.
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_TEKKEN = "|".join([_CASED_WORDS, _DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _WHITESPACE])
+def _like_gpt4o(number: str, ending: str = "") -> str:
+    """It also cuts where lower case turns to upper."""
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _WHITESPACE])
+
 
 _LLAMA3 = Rules((_like_gpt4(_THREE_DIGITS),), whole_words=True, bos=True)
 _QWEN2 = Rules((_like_gpt4(_DIGIT),), nfc=True)
@@ -38,6 +40,7 @@ _STARCODER = Rules((_DIGIT, _GPT2))
 BY_NAME = {
     "deepseek-r1-qwen": _QWEN2,
     "gpt-2": Rules((_GPT2,)),
+    "gpt-4o": Rules((_like_gpt4o(_THREE_DIGITS, ending=f"{_CONTRACTION}?"),), whole_words=True),
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
@@ -47,5 +50,5 @@ BY_NAME = {
     "smaug-bpe": Rules(_LLAMA3.patterns),
     "smollm": _STARCODER,
     "starcoder": _STARCODER,
-    "tekken": Rules((_TEKKEN,), whole_words=True, bos=True),
+    "tekken": Rules((_like_gpt4o(_DIGIT),), whole_words=True, bos=True),
 }
