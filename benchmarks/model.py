@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import dataclasses
 import json
 import re
 import statistics
@@ -18,76 +17,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
+from model_files import QWEN3_8B, Shape, write_checkpoint
 
 from jax_nvfp4 import models
-from jax_nvfp4._io.safetensors_header import lay_out
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._engine import batch as _batch
 
 PARTS = ("decode", "prefill", "memory", "kernels", "bf16")
 BATCHES = (1, 8, 64)
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    layers: int = 36
-    hidden: int = 4096
-    intermediate: int = 12288
-    heads: int = 32
-    kv_heads: int = 8
-    head_dim: int = 128
-    vocabulary: int = 151_936
-    context: int = 1024  # when the timed steps begin
-    steps: int = 65  # the first, and then whole calls
-
-
-QWEN3_8B = Shape()
-TINY = Shape(layers=2, hidden=128, intermediate=256, heads=2, kv_heads=1, head_dim=64, vocabulary=300, context=128)
-
-
-def write_checkpoint(folder: Path, shape: Shape) -> None:
-    """Random NVFP4 matrices, the embedding table and the head too, whose outputs are about as large as their inputs."""
-    hidden, inner = shape.hidden, shape.intermediate
-    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    matrices = dict.fromkeys(("model.embed_tokens", "lm_head"), (shape.vocabulary, hidden))
-    gains = {"model.norm": hidden}
-    for prefix in (f"model.layers.{i}." for i in range(shape.layers)):
-        attention = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
-        mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-        matrices |= {f"{prefix}self_attn.{name}_proj": size for name, size in attention.items()}
-        matrices |= {f"{prefix}mlp.{name}_proj": size for name, size in mlp.items()}
-        gains |= {f"{prefix}{name}_layernorm": hidden for name in ("input", "post_attention")}
-        gains |= {f"{prefix}self_attn.{name}_norm": shape.head_dim for name in "qk"}
-
-    # Every matrix is a window on the same random bytes.
-    most = max(n * k for n, k in matrices.values()) // 2 + len(matrices)
-    codes = np.random.default_rng(0).integers(2**64, size=most // 8 + 1, dtype=np.uint64).view(np.uint8)
-    scales = (codes[: most // 8 + len(matrices)] >> 4 | 0x30).view(ml_dtypes.float8_e4m3fn)  # 0.5 to 1.875
-    tensors = {f"{name}.weight": np.ones(size, ml_dtypes.bfloat16) for name, size in gains.items()}
-    for i, (name, (n, k)) in enumerate(matrices.items()):
-        tensors[f"{name}.weight"] = codes[i : i + n * k // 2].reshape(n, -1)
-        tensors[f"{name}.weight_scale"] = scales[i : i + n * k // 16].reshape(n, -1)
-        tensors[f"{name}.weight_scale_2"] = np.array(0.3 / k**0.5, np.float32)
-    header, offsets = lay_out({name: jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in tensors.items()})
-    with (folder / "model.safetensors").open("wb") as stream:
-        stream.write(header)
-        for name in sorted(tensors, key=offsets.__getitem__):
-            stream.write(tensors[name].reshape(-1).view(np.uint8).data)
-
-    config = {
-        "model_type": "qwen3",
-        "num_hidden_layers": shape.layers,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "rope_theta": 1e6,
-        "quantization_config": {"quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+# A layer's products, in order: without experts, with them, and with experts that take kernels of their own.
+ROLES = (("qkv", "o", "gate_up", "down"), ("qkv", "o", "router", "gate_up", "down"), ("qkv", "o", "router"))
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -169,10 +109,10 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 9)
 
     names = [found[0] if (found := re.search(r"[a-z_]+_kernel", name)) else "XLA and copies" for *_, name in events]
     products = [i for i, name in enumerate(names) if re.fullmatch("(warp|multistage|warpgroup|wide)_kernel", name)]
-    roles = (["qkv", "o", "gate_up", "down"] * shape.layers + ["head"]) * steps
-    if len(products) == len(roles):
-        for i, role in zip(products, roles, strict=True):
-            names[i] = f"{role} ({names[i]})"
+    for roles in (([*layer] * shape.layers + ["head"]) * steps for layer in ROLES):
+        if len(products) == len(roles):
+            for i, role in zip(products, roles, strict=True):
+                names[i] = f"{role} ({names[i]})"
     totals: dict[str, float] = collections.defaultdict(float)
     before = events[0][1]
     for (end, start, _), name in zip(events, names, strict=True):
@@ -323,7 +263,7 @@ def main() -> int:
     if jax.default_backend() != "gpu" and not options.tiny:
         parser.error("JAX finds no GPU; only --tiny runs without one")
     _decoder.LAYERS_PER_CALL = options.layers_per_call
-    figures = measure(options.parts, options.batches, TINY if options.tiny else QWEN3_8B)
+    figures = measure(options.parts, options.batches, QWEN3_8B.tiny() if options.tiny else QWEN3_8B)
     print(json.dumps(figures, indent=2))
     return bool(figures["errors"])
 

@@ -236,6 +236,35 @@ def _model(figures: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _expert_steps(figures: dict[str, Any]) -> Iterator[str]:
+    yield "## Models with experts"
+    yield (
+        "A decode step's wall-clock milliseconds, with random weights, 1,024 tokens of context and greedy sampling. "
+        "Qwen3-30B-A3B is NVFP4 but for its routers, with an FP8 cache. gpt-oss-20b has MXFP4 experts, and all else in "
+        "bf16. The floor counts each expert that a layer's tokens chose once."
+    )
+    if figures["errors"]:
+        yield f"**These failed:** {figures['errors']}"
+    columns = {"floor_ms": "Floor", "step_ms": "Ours", "distinct_experts": "Distinct experts in a layer"}
+    columns["distinct_if_uniform"] = "With uniform routing"
+    models = figures["models"].items()
+    lines = [[name, count, *_figures(own, *columns)] for name, steps in models for count, own in steps.items()]
+    yield _table(["Model", "Sequences", *columns.values()], lines)
+
+
+def _expert_load(figures: dict[str, Any]) -> Iterator[str]:
+    yield "## Loading a checkpoint of Qwen3-30B-A3B's size"
+    yield "In ModelOpt's layout, from the system's page cache."
+    columns = {
+        "tensors": "Tensors",
+        "model_gb": "GB",
+        "load_s": "Seconds",
+        "peak_ratio": "Peak memory over the model's",
+    }
+    yield _table(list(columns.values()), [_figures(figures, *columns)])
+
+
+MODEL_SECTIONS = {"model": _model, "expert-steps": _expert_steps, "expert-load": _expert_load}
 SECTIONS = {
     "nvfp4": _nvfp4,
     "odd": lambda rows: ["## NVFP4 in odd shapes", _beside_the_floor(rows)],
@@ -265,8 +294,9 @@ def tables(results: dict[str, Any]) -> str:
     for suite, section in SECTIONS.items():
         if rows := [row for row in results["cells"] if row["suite"] == suite]:
             parts += section(rows)
-    if "model" in results:
-        parts += _model(results["model"])
+    for suite, section in MODEL_SECTIONS.items():
+        if suite in results:
+            parts += section(results[suite])
     return "\n\n".join(parts) + "\n"
 
 
@@ -276,7 +306,8 @@ def in_order(cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
     def fullness(results: dict[str, Any]) -> tuple[int, int]:
         return sum(len(row) for row in results["cells"] if row["suite"] == "nvfp4"), len(results["cells"])
 
-    return sorted((results for results in cards if results["cells"] or "model" in results), key=fullness, reverse=True)
+    measured = (results for results in cards if results["cells"] or MODEL_SECTIONS.keys() & results.keys())
+    return sorted(measured, key=fullness, reverse=True)
 
 
 def page(cards: list[dict[str, Any]]) -> str:

@@ -33,6 +33,7 @@ from jax_nvfp4._base import extension, gpus
 HUMMINGS = ("humming", "humming_mma")
 TORCH_PEERS = (*HUMMINGS, "cublas", "cudnn")
 PEERS = (*TORCH_PEERS, "jax", "matmul", "ours_99kb")
+SCRIPTS = {"model": "model.py", "expert-steps": "expert_steps.py", "expert-load": "expert_load.py"}  # by their suites
 Compiled = dict[tuple[Cell, str], Future[Callable[[], Program]]]
 
 
@@ -127,9 +128,11 @@ def _among(rows: list[Row], cell: Cell) -> Row | None:
     return next((row for row in rows if cell.fields().items() <= row.items() and row.keys() >= set(cell.peers)), None)
 
 
-def measure_model() -> dict[str, Any]:
+def measure_model(suite: str, read_tb_s: float) -> dict[str, Any]:
     """In a process of its own. An allocator that other suites have fragmented counts more bytes for the same arrays."""
-    done = subprocess.run([sys.executable, Path(__file__).with_name("model.py")], stdout=subprocess.PIPE, check=False)
+    options = ["--read-tb-s", str(read_tb_s)] if suite == "expert-steps" else []
+    script = Path(__file__).with_name(SCRIPTS[suite])
+    done = subprocess.run([sys.executable, script, *options], stdout=subprocess.PIPE, check=False)
     if not done.stdout:  # a part that fails still leaves the others' figures
         done.check_returncode()
     return json.loads(done.stdout)
@@ -148,14 +151,14 @@ def update(path: Path, suites: list[str], peers: list[str], resume: bool) -> Non
         "bf16_tflop_s": round(limits["flops"] / 1e6),
     }
     unfinished = results["unfinished"] = results.get("unfinished", []) if resume else []
-    if "model" in suites:  # first, while this process holds little memory
-        results["model"] = measure_model()
+    for suite in (suite for suite in suites if suite in SCRIPTS):  # first, while this process holds little memory
+        results[suite] = measure_model(suite, results["read_tb_s"])
         save(results, path)
     chosen = choose(suites, peers)
     start = time.perf_counter()
     compiled = compile_all([cell for cell in chosen if not _among(unfinished, cell)])
     _say(f"compiling: {time.perf_counter() - start:.0f} s\n")
-    for suite in (suite for suite in suites if suite != "model"):
+    for suite in (suite for suite in suites if suite not in SCRIPTS):
         start = time.perf_counter()
         own = [cell for cell in chosen if cell.suite == suite]
         for cell in own:
@@ -198,7 +201,7 @@ def suites_to_run(named: list[str] | None, saves: bool) -> list[str]:
     """Saved figures are of a card's own kernels, but for the portable suite's. A trial can time any build."""
     gpu = extension.load().gpu()
     stands_in = _is_hopper() and not gpu["wgmma"]
-    suites = named or ([PORTABLE] if stands_in else [*SUITES, "model"])
+    suites = named or ([PORTABLE] if stands_in else [*SUITES, *SCRIPTS])
     if PORTABLE in suites and not (stands_in and (gpu["dependent_launch"] or not saves)):
         raise ValueError("the portable suite needs an H100 or H200, and a build with JAX_NVFP4_ARCHITECTURES=90")
     if stands_in and saves and (others := [suite for suite in suites if suite != PORTABLE]):
@@ -221,7 +224,7 @@ def write_report(folder: Path) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "model", PORTABLE), help="default: all that fit")
+    parser.add_argument("--suites", nargs="+", choices=(*SUITES, *SCRIPTS, PORTABLE), help="default: all that fit")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--formats", nargs="+", help="a trial: time only these formats, and save nothing")
     parser.add_argument("--shapes", nargs="+", help="a trial: time only these, such as 8b.o or 2816x2112")
@@ -232,7 +235,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--report", action="store_true", help="redraw the saved results, and measure nothing")
     options = parser.parse_args(arguments)
     is_trial = options.formats or options.shapes or options.rows or options.plan_for
-    if is_trial and (options.report or options.resume or "model" in (options.suites or ())):
+    if is_trial and (options.report or options.resume or SCRIPTS.keys() & (options.suites or ())):
         parser.error("trials save nothing, so they take no --report, --resume or model")
     if min(options.rows or [1]) < 1:
         parser.error("--rows takes counts of 1 or more")

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cells
+import expert_load
+import expert_steps
 import jax
 import method
 import numpy as np
@@ -15,6 +17,7 @@ import pytest
 import report
 import routing
 import run
+from model_files import GPT_OSS_20B, QWEN3_30B
 from random_weights import drawn
 from workloads import file_bytes, random_weight, workload
 
@@ -80,7 +83,7 @@ def test_every_suite_reaches_the_tables(card, tmp_path, peers):
 
 
 def test_the_model_is_saved_before_any_cell_is_timed(card, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "measure_model", lambda: {"compiled before": len(card.compiled)})
+    monkeypatch.setattr(run, "measure_model", lambda *_: {"compiled before": len(card.compiled)})
     path, card.stop = tmp_path / "results.json", 0
     with pytest.raises(KeyboardInterrupt):
         run.update(path, ["odd", "model"], run.PEERS, resume=False)
@@ -138,6 +141,27 @@ def test_the_experts_program_runs_each_routing_on_a_copy_of_its_own(monkeypatch)
         expected += gates[0] @ (gate / (1 + np.exp(-gate)) * up * down[ids[0], :, 0]).sum(axis=1)
     program = run.compile_program(cell, "ours")()
     assert program.calls == 3 and float(program.dispatch()) == pytest.approx(expected, abs=0.02)
+
+
+def test_the_steps_of_a_model_with_experts_count_what_they_read():
+    figures = expert_steps.measure(["gpt-oss-20b"], [3], bytes_per_us=1.0, tiny=True)
+    own = figures["models"]["gpt-oss-20b"]["3"]
+    assert not figures["errors"] and own["distinct_experts"] == pytest.approx(8 * (1 - 0.75**3), rel=0.15)
+    expert = 3 * 128 * 128 * 17 / 32 + 2 * 3 * 128
+    attention = 2 * (128 * (256 + 128) + 256 + 128) + 4 * (2 + 2)  # with its biases, sinks and cache's scales
+    layer = attention + own["distinct_experts"] * expert + 2 * (8 * 128 + 8) + 2 * 2 * 128
+    cache = 3 * (128 + GPT_OSS_20B.tiny().context + 13.5) * 2 * 64 * 2  # one layer slides; steps 10 to 17 are timed
+    assert own["floor_ms"] * 1e3 == pytest.approx(2 * layer + cache + 2 * 128 * (1 + 320 + 3), abs=30)
+    page = report.page(
+        [{"card": "", "jax": "", "read_tb_s": 1, "bf16_tflop_s": 1, "cells": [], "expert-steps": figures}]
+    )
+    assert f"| gpt-oss-20b | 3 | {own['floor_ms']:.2f} |" in page
+
+
+def test_the_checkpoint_of_experts_loads(tmp_path):
+    figures = expert_load.measure(QWEN3_30B.tiny(), tmp_path)
+    assert figures["tensors"] == 2 * (4 * (4 + 8 * 3) + 5) + 3 and not list(tmp_path.iterdir())
+    assert "| 237 | 0.00 |" in list(report.MODEL_SECTIONS["expert-load"](figures))[-1]
 
 
 @pytest.mark.parametrize("resume", [False, True])
@@ -255,7 +279,7 @@ def test_a_suite_on_the_wrong_build(card, command, capsys, hopper, build, line, 
 @pytest.mark.parametrize("hopper", [True, False])
 def test_a_cards_own_kernels_get_every_other_suite(card, hopper):
     card.hopper = card.gpu["wgmma"] = hopper
-    assert run.suites_to_run(None, saves=True) == [*cells.SUITES, "model"]
+    assert run.suites_to_run(None, saves=True) == [*cells.SUITES, "model", "expert-steps", "expert-load"]
 
 
 def test_the_program_for_99_kb_shares_our_lowering_but_not_our_executable(monkeypatch):
