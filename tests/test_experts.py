@@ -254,11 +254,11 @@ def test_ragged_dot(rows, implementation):
     stack, x = random_stack("bf16", E, K, N), activations((rows, K))
     run = jax.jit(functools.partial(ragged_dot, out_dtype="f4", implementation=implementation))
     most = 2**31 - 1
-    for sizes in ([3, 0, rows - 9, 1, 5], [0, 2, 0, 7, 0], [0, 0, 0, 0, rows], [4, most, most, most, 1]):
-        want = np.zeros((rows, N))
+    for given in ([3, 0, rows - 9, 1, 5], [0, 2, -3, 7, 0], [0, 0, 0, 0, rows], [4, most, most, most, 1]):
+        want, sizes = np.zeros((rows, N)), np.maximum(given, 0)
         for expert, (size, end) in enumerate(zip(sizes, np.cumsum(sizes), strict=True)):
             want[end - size : end] = wide(x[end - size : end]) @ stack.dense(expert)
-        got = np.asarray(run(x, stack.w, np.array(sizes, "i4")))
+        got = np.asarray(run(x, stack.w, np.array(given, "i4")))
         assert relative_error(got, want) <= 5e-5 and not got[sum(sizes) :].any()
 
 

@@ -15,6 +15,7 @@ from oracle import activations, bits, relative_error
 from test_sharding import make_mesh, on, run, specs
 
 from jax_nvfp4 import chain, expert_matmul, ragged_dot, rms_norm, route
+from jax_nvfp4._weight.weight import with_pre_quant_scale
 
 E, K, N = 4, 96, 12
 IDS = np.array([[0, 3], [2, -1], [1, 1], [3, 2], [-(2**31), 0], [1, 2]], "i4")
@@ -25,10 +26,10 @@ EXPERTS, INPUTS, OUTPUTS = P("tp", None, None), P(None, "tp", None), P(None, Non
     ("format", "spec", "glu", "weighted"),
     [
         ("f32", EXPERTS, "silu", False),
-        ("f32", INPUTS, None, True),
+        ("smoothed", INPUTS, None, True),
         ("f32", OUTPUTS, "gelu", True),
         ("f32", P(("dp", "tp"), None, None), None, True),
-        ("smoothed", P("dp", "tp", None), "clamped_silu", True),
+        ("f32", P("dp", "tp", None), "clamped_silu", True),
     ],
     ids=str,
 )
@@ -53,15 +54,14 @@ def test_on_an_explicit_mesh(format, spec, glu, weighted):
     assert collectives == ["all-reduce f32"] * (spec != OUTPUTS) and jax.typeof(got).sharding.spec[0] == rows
 
 
-@pytest.mark.parametrize("spec", [P("tp", None, "dp"), INPUTS], ids=str)
-def test_gradients_on_an_explicit_mesh(spec):
+def test_gradients_on_an_explicit_mesh():
     mesh, stack = make_mesh(2, 2), random_stack("f32", E, K, N)
     point = {"x": activations((6, K), "f4"), "gates": activations((6, 2), "f4"), "bias": activations((E, N), "f4")}
 
     def loss(point, w):
         return (expert_matmul(w=w, ids=IDS, glu="silu", **point) ** 2).sum()
 
-    w = on(mesh, stack.w, spec)
+    w = on(mesh, stack.w, P("dp", "tp", None))
     with jax.set_mesh(mesh):
         gradients, collectives = run(jax.grad(loss), point, w)
     assert "all-gather u32" not in collectives
@@ -72,9 +72,22 @@ def test_gradients_on_an_explicit_mesh(spec):
         np.testing.assert_allclose(np.vdot(gradient, gradient), want, rtol=1e-4)
 
 
-def mlp(x, gain, up, down):
+def test_vmap_over_a_split_axis():
+    mesh, stack = make_mesh(2, 2), random_stack("f32", E, K, N)
+    x, gates, factors = activations((6, K), "f4"), activations((6, 2), "f4"), activations((E, K), "f4", 2)
+    w = on(mesh, with_pre_quant_scale(stack.w, factors), EXPERTS)
+    mapped = jax.vmap(lambda x, ids, gates, w: expert_matmul(x, w, ids, gates=gates), (0, 0, 0, None))
+    arguments = [on(mesh, array, P("dp")) for array in (x, IDS, gates)]
+    with jax.set_mesh(mesh):
+        got, collectives = run(mapped, *arguments, w)
+    assert relative_error(got, stack.exact(x[:, None] * factors[IDS.clip(0)], IDS, gates)) <= 5e-5
+    assert "all-gather u32" not in collectives
+
+
+def mlp(x, gain, up, down, renumber=lambda ids: ids):
     h = rms_norm(x, gain)
     ids, gates = route(h[:, :E], 2)
+    ids = renumber(ids)
     return expert_matmul(expert_matmul(h, up, ids, glu="silu"), down, ids, gates=gates)
 
 
@@ -87,22 +100,32 @@ def mlp_case():
     return (x, gain, up.w, down.w), down.exact(up.exact(h, ids, glu="silu"), ids, gates)
 
 
-def placed(mesh):
-    return [on(mesh, value, spec) for value, spec in zip(mlp_case()[0], (P("dp"), P(), OUTPUTS, INPUTS), strict=True)]
+def placed(mesh, up=OUTPUTS, down=INPUTS):
+    return [on(mesh, value, spec) for value, spec in zip(mlp_case()[0], (P("dp"), P(), up, down), strict=True)]
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_a_layer_split_by_hidden_features_has_one_all_reduce(kind):
-    mesh = make_mesh(2, 2, kind)
-    arguments, function = placed(mesh), chain(mlp)
-    if kind == AxisType.Auto:
-        mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=tuple(specs(arguments)), out_specs=P("dp"))
-        function = mapped(lambda *shards: jax.lax.psum(chain(mlp)(*shards), "tp"))
-        with pytest.raises(ValueError, match="out_specs"):  # the psum is missing
-            jax.eval_shape(mapped(mlp), *arguments)
+def test_a_layer_split_by_hidden_features_has_one_all_reduce():
+    mesh = make_mesh(2, 2)
+    arguments = placed(mesh)
     with jax.set_mesh(mesh):
-        got, collectives = run(function, *arguments)
+        got, collectives = run(chain(mlp), *arguments)
     assert relative_error(got, mlp_case()[1]) <= 1e-4 and collectives == ["all-reduce f32"]
+
+
+def test_a_layer_split_by_experts_inside_shard_map_has_one_all_reduce():
+    mesh = make_mesh(2, 2, AxisType.Auto)
+    arguments = placed(mesh, EXPERTS, EXPERTS)
+    mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=tuple(specs(arguments)), out_specs=P("dp"))
+
+    def own_ids(ids):
+        own = ids - 2 * jax.lax.axis_index("tp")
+        return jnp.where(own < 2, own, -1)
+
+    part = chain(functools.partial(mlp, renumber=own_ids))
+    got, collectives = run(mapped(lambda *shards: jax.lax.psum(part(*shards), "tp")), *arguments)
+    assert relative_error(got, mlp_case()[1]) <= 1e-4 and collectives == ["all-reduce f32"]
+    with pytest.raises(ValueError, match="out_specs"):  # the psum is missing
+        jax.eval_shape(mapped(part), *arguments)
 
 
 @pytest.mark.gpu

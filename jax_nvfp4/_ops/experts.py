@@ -74,7 +74,10 @@ def _contract(
 
 def _per_slot(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Each slot's row of a `table` that has one for each expert, in float32; or zeros for a slot with no expert."""
-    return table.astype(jnp.float32).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # A `vmap` may hide an axis of `ids` that is split over a mesh, and JAX then asks how the result is split.
+    whole = jax.P() if jax.sharding.get_abstract_mesh().explicit_axes else None
+    rows = table.astype(jnp.float32).at[ids]
+    return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=whole)
 
 
 def _gated(values: jax.Array, ids: jax.Array, gates: jax.Array) -> jax.Array:

@@ -185,10 +185,10 @@ def _replay(traced: ClosedJaxpr) -> list[jax.Array]:
 def chain(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes the kernels that `function` calls start early, each while the one before it ends. No result changes.
 
-    Consecutive operations of this package share a custom call where one's activations, residual or cache is
-    another's result, reshaped or not. Any other work on a result, a collective or a nested `jit` included, ends that
-    call and starts a new one. A call holds all of its intermediate results at once, so chain a layer rather than a
-    model. Use it under `jit`: `function` is traced at every call.
+    Consecutive operations of this package share a custom call where one's activations, ids, gates, addend, residual
+    or cache is another's result, reshaped or not. Any other work on a result, a collective or a nested `jit` included,
+    ends that call and starts a new one. A call holds all of its intermediate results at once, so chain a layer rather
+    than a model. Use it under `jit`: `function` is traced at every call.
     """
 
     @functools.wraps(function)

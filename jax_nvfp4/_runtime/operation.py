@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -128,10 +129,10 @@ class Operation:
 
     def _abstract(self, *avals: ShapedArray, call: Call) -> list[ShapedArray]:
         # A fresh `ShapedArray` would vary over no axis, and `shard_map` would then accept a forgotten `psum`.
-        like = avals[0].update(weak_type=False, sharding=avals[0].sharding.update(spec=jax.P()))
+        fresh = functools.partial(avals[0].update, weak_type=False, sharding=avals[0].sharding.update(spec=jax.P()))
         updated = {result: call.by_buffer(avals)[name] for result, name in self._updates(call).items()}
         return [
-            updated[name] if name in updated else like.update(shape=type.shape, dtype=type.dtype)
+            updated[name] if name in updated else fresh(shape=type.shape, dtype=type.dtype)
             for name, type in self._result_types(call, avals).items()
         ]
 
