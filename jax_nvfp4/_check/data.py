@@ -70,7 +70,8 @@ def weight(format: str, k: int, n: int) -> tuple[QuantizedWeight, np.ndarray]:
 
 def stack(format: str, experts: int, k: int, n: int) -> QuantizedWeight:
     """Experts that are made of another weight's blocks, and differ in their scales too."""
-    return rescaled(shuffled(weight(format, *SHAPE)[0], (experts, k, n)), np.linspace(1, 2, experts, dtype=np.float32))
+    factors: Any = np.linspace(1, 2, experts, dtype=np.float32)
+    return rescaled(shuffled(weight(format, *SHAPE)[0], (experts, k, n)), factors)
 
 
 def tiled_weight(format: str, k: int, n: int) -> QuantizedWeight:

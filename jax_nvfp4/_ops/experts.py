@@ -110,8 +110,8 @@ def _jvp(spec: _Spec, implementation: str | None, operands: _Operands, tangents:
     def products(x: jax.Array) -> jax.Array:
         return _EXPERTS(_UNFINISHED, implementation, x=x, w=w, ids=ids)[0]
 
-    values = {name: operands[name] for name in ("gates", "bias", "residual") if name in operands}
-    changes = {name: tangents[name] for name in values if name in tangents}
+    values: _Operands = {name: operands[name] for name in ("gates", "bias", "residual") if name in operands}
+    changes: _Operands = {name: tangents[name] for name in values if name in tangents}
     values["product"] = products(operands["x"])
     if "x" in tangents:
         changes["product"] = products(tangents["x"])

@@ -95,7 +95,7 @@ def _transpose(spec: _Spec, _: str | None, known: _Operands, linear: _Operands, 
     if spec.glu != glus.NONE or "norm" in linear or ("norm" in known and "x" in linear):
         raise TypeError("matmul: with norm or a GLU it is not linear, so it has no transpose; use jax.vjp")
     (dy,) = cotangents
-    found = {name: dy.astype(linear[name].dtype) for name in ("addend", "residual") if name in linear}
+    found: _Operands = {name: dy.astype(linear[name].dtype) for name in ("addend", "residual") if name in linear}
     if "bias" in linear:
         found["bias"] = dy.sum(range(dy.ndim - 1), jnp.float32).astype(linear["bias"].dtype)
     if "x" in linear:
