@@ -21,6 +21,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jax_nvfp4
 from jax_nvfp4 import PagedKVCache, matmul
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 FEATURES, HIDDEN, KV_HEADS, HEAD_DIM, BATCH = 4096, 12288, 8, 128, 4
 QKV = (FEATURES, KV_HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM)
 

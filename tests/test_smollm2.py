@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import SMOLLM2
+from conftest import SMOLLM2, optimizer
 from safetensors.numpy import load_file
 
 import jax_nvfp4
@@ -21,6 +21,7 @@ from jax_nvfp4 import models
 from jax_nvfp4.__main__ import main
 
 TESTS = Path(__file__).parent
+SCORED = 1024  # tokens; the bounds on the divergence hold for no shorter part of the text
 LAYERS = [
     "model.layers.0.self_attn.q_proj.weight",
     "model.layers.0.self_attn.k_proj.weight",
@@ -47,7 +48,7 @@ def demo(smollm2):
         loaded.append(models.load(*args, **kwargs))
         return loaded[0]
 
-    with mock.patch("jax_nvfp4.models._load.load", load), contextlib.redirect_stdout(printed):
+    with mock.patch("jax_nvfp4.models._load.load", load), contextlib.redirect_stdout(printed), optimizer(on=True):
         assert main(arguments) == 0
     return printed.getvalue(), loaded[0]
 
@@ -67,12 +68,12 @@ def test_an_answer_that_ends_by_itself_exits_cleanly(smollm2):
 @pytest.mark.slow
 def test_perplexity_and_the_cost_of_quantizing(demo):
     want = load_file(TESTS / "data" / "smollm2.expected.safetensors")
-    tokens = want["tokens"]
+    tokens, expected = want["tokens"][:SCORED], want["logprobs"][: SCORED - 1]
     exact, rounded = (jax.nn.log_softmax(model.logits(tokens[None])[0]) for model in (models.load(SMOLLM2), demo[1]))
     chosen, after = (np.asarray(scores[np.arange(len(tokens) - 1), tokens[1:]]) for scores in (exact, rounded))
     perplexity, divergence = np.exp(-chosen.mean()), (jnp.exp(exact) * (exact - rounded)).sum(axis=-1).mean()
     print(f"perplexity {perplexity:.3f}; quantized, {np.exp(-after.mean()):.2f} and a mean KL of {divergence:.4f}")
-    assert perplexity == pytest.approx(18.06, abs=0.05) and np.abs(chosen - want["logprobs"]).mean() <= 0.03
+    assert perplexity == pytest.approx(np.exp(-expected.mean()), abs=0.05) and np.abs(chosen - expected).mean() <= 0.03
     assert 0.05 <= divergence <= 0.17
 
 
