@@ -1,6 +1,7 @@
 """Times `models.load` on a checkpoint of Qwen3-30B-A3B's size, and reports the GPU memory that it took at most."""
 
 import argparse
+import dataclasses
 import json
 import tempfile
 import time
@@ -32,11 +33,13 @@ def measure(shape: Shape = QWEN3_30B, parent: Path | None = None) -> dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="where to write its 18 GB for a while; by default the system's")
+    parser.add_argument("--layers", type=int, default=QWEN3_30B.layers, help="fewer make a quick trial")
     parser.add_argument("--tiny", action="store_true", help="a shape small enough for the CPU, to try the script")
     options = parser.parse_args()
     if jax.default_backend() != "gpu" and not options.tiny:
         parser.error("JAX finds no GPU; only --tiny runs without one")
-    print(json.dumps(measure(QWEN3_30B.tiny() if options.tiny else QWEN3_30B, options.folder), indent=2))
+    shape = dataclasses.replace(QWEN3_30B, layers=options.layers)
+    print(json.dumps(measure(shape.tiny() if options.tiny else shape, options.folder), indent=2))
 
 
 if __name__ == "__main__":

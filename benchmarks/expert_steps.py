@@ -139,7 +139,7 @@ def measure_steps(model: models.Model, shape: Shape, sequences: int, bytes_per_u
     timed = np.arange(_batch.GPU_STEPS + 1, shape.steps)
     ids = chosen_experts(model, shape, sequences, tokens)[timed]
     distinct = np.mean([len(np.unique(layer)) for step in ids for layer in step])
-    size = step_bytes(model, shape, sequences, distinct, context=shape.context + 1 + timed.mean())
+    size = step_bytes(model, shape, sequences, distinct, context=shape.context + timed.mean())
     figures = {
         "step_ms": milliseconds,
         "floor_ms": size / bytes_per_us / 1e3,

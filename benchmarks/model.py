@@ -63,7 +63,8 @@ def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[_batc
     """What `generate` holds after the prompts, but with a cache of zeros."""
     batch = model._batch([shape.context + shape.steps - 1] * sequences)
     state, request = batch.start([np.array([i % shape.vocabulary]) for i in range(sequences)], 0.0, 1.0, 0)
-    return batch, state._replace(positions=jnp.where(state.positions < 0, state.positions, shape.context)), request
+    positions = jnp.where(state.positions < 0, state.positions, shape.context - 1)  # of each prompt's last token
+    return batch, state._replace(positions=positions), request
 
 
 def compile_seconds(model: models.Model, shape: Shape) -> float:

@@ -143,6 +143,7 @@ def test_the_experts_program_runs_each_routing_on_a_copy_of_its_own(monkeypatch)
     assert program.calls == 3 and float(program.dispatch()) == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_steps_of_a_model_with_experts_count_what_they_read():
     figures = expert_steps.measure(["gpt-oss-20b"], [3], bytes_per_us=1.0, tiny=True)
     own = figures["models"]["gpt-oss-20b"]["3"]
@@ -150,7 +151,7 @@ def test_the_steps_of_a_model_with_experts_count_what_they_read():
     expert = 3 * 128 * 128 * 17 / 32 + 2 * 3 * 128
     attention = 2 * (128 * (256 + 128) + 256 + 128) + 4 * (2 + 2)  # with its biases, sinks and cache's scales
     layer = attention + own["distinct_experts"] * expert + 2 * (8 * 128 + 8) + 2 * 2 * 128
-    cache = 3 * (128 + GPT_OSS_20B.tiny().context + 13.5) * 2 * 64 * 2  # one layer slides; steps 10 to 17 are timed
+    cache = 3 * (128 + GPT_OSS_20B.tiny().context + 12.5) * 2 * 64 * 2  # one layer slides; steps 9 to 16 are timed
     assert own["floor_ms"] * 1e3 == pytest.approx(2 * layer + cache + 2 * 128 * (1 + 320 + 3), abs=30)
     page = report.page(
         [{"card": "", "jax": "", "read_tb_s": 1, "bf16_tflop_s": 1, "cells": [], "expert-steps": figures}]
@@ -158,6 +159,7 @@ def test_the_steps_of_a_model_with_experts_count_what_they_read():
     assert f"| gpt-oss-20b | 3 | {own['floor_ms']:.2f} |" in page
 
 
+@pytest.mark.slow
 def test_the_checkpoint_of_experts_loads(tmp_path):
     figures = expert_load.measure(QWEN3_30B.tiny(), tmp_path)
     assert figures["tensors"] == 2 * (4 * (4 + 8 * 3) + 5) + 3 and not list(tmp_path.iterdir())
