@@ -33,7 +33,7 @@ class Shape:
         """Small enough for the CPU, to try a script."""
         sizes = {"layers": 2, "hidden": 128, "intermediate": 128, "heads": 2, "kv_heads": 1, "head_dim": 64}
         mixture = {"experts": min(self.experts, 8), "top_k": min(self.top_k, 2)}
-        return dataclasses.replace(self, **sizes, **mixture, vocabulary=320, context=192, steps=17)
+        return dataclasses.replace(self, **sizes, **mixture, vocabulary=6400, context=192, steps=17)
 
 
 QWEN3_8B = Shape()

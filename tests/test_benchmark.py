@@ -152,7 +152,7 @@ def test_the_steps_of_a_model_with_experts_count_what_they_read():
     attention = 2 * (128 * (256 + 128) + 256 + 128) + 4 * (2 + 2)  # with its biases, sinks and cache's scales
     layer = attention + own["distinct_experts"] * expert + 2 * (8 * 128 + 8) + 2 * 2 * 128
     cache = 3 * (128 + GPT_OSS_20B.tiny().context + 12.5) * 2 * 64 * 2  # one layer slides; steps 9 to 16 are timed
-    assert own["floor_ms"] * 1e3 == pytest.approx(2 * layer + cache + 2 * 128 * (1 + 320 + 3), abs=30)
+    assert own["floor_ms"] * 1e3 == pytest.approx(2 * layer + cache + 2 * 128 * (1 + 6400 + 3), abs=30)
     page = report.page(
         [{"card": "", "jax": "", "read_tb_s": 1, "bf16_tflop_s": 1, "cells": [], "expert-steps": figures}]
     )
