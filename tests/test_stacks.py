@@ -5,9 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax import P
 from oracle import activations, bits, random_weight
 
-from jax_nvfp4 import concatenate, dequantize, from_fp8, from_gguf, from_nvfp4, interleave, quantize, stack, to_nvfp4
+from jax_nvfp4 import (
+    concatenate,
+    dequantize,
+    from_fp8,
+    from_gguf,
+    from_nvfp4,
+    interleave,
+    quantize,
+    shard,
+    stack,
+    to_nvfp4,
+)
 from jax_nvfp4._weight import matrices
 from jax_nvfp4._weight.decode import unscaled_rows
 from jax_nvfp4._weight.synthetic import shuffled
@@ -119,10 +131,50 @@ def test_fp8_and_gguf_stacks():
     assert_values(from_gguf(blocks, "Q4_0", scale=scale), dense.swapaxes(1, 2))
 
 
+@pytest.mark.parametrize("spec", [P(None, "tp", None), P("dp", None, "tp")])
+def test_a_sharded_stack(spec):
+    dense = activations((4, 96, 10), "f4")
+    mesh = jax.make_mesh((2, 2), ("dp", "tp"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4])
+    w = quantize(dense, "fp8")
+    values = np.asarray(dequantize(w))
+    with jax.set_mesh(mesh):
+        placed = shard(w, spec)
+        program = jax.jit(lambda w, e: (dequantize(w), dequantize(w[e]))).lower(placed, 2).compile()
+    every, one = program(placed, 2)
+    assert (every.sharding.spec, one.sharding.spec) == (spec, P(*spec[1:])) and "all-gather" not in program.as_text()
+    np.testing.assert_array_equal(every, values)
+    np.testing.assert_array_equal(one, values[2])
+
+
+def test_a_stack_that_is_split_by_experts_is_made_where_it_is():
+    dense = activations((4, 96, 10), "f4")
+    mesh = jax.make_mesh((2,), ("ep",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    make = jax.jit(lambda dense: interleave(*[quantize(dense, "fp8")] * 2))
+    want = make(dense)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(dense, P("ep"))
+        program = make.lower(placed).compile()
+    assert "all-gather" not in program.as_text()
+    assert_same_leaves(program(placed), want)
+
+
 def test_a_shuffled_stack_is_a_valid_weight():
     w = shuffled(random_weight("nvfp4", 256, 128)[0], (E, K, N))
     assert_same_leaves(from_nvfp4(*to_nvfp4(w)), w)  # so its padding is zero
     assert len(np.unique(np.asarray(w.packed_v1), axis=0)) > 1
+
+
+@pytest.mark.gpu
+def test_a_stack_of_over_four_gibibytes():
+    """Its last matrices lie past 2^32 bytes and 2^31 weights, on the host and on the device."""
+    count, n, k = 1030, 1024, 4096
+    rng = np.random.default_rng(0)
+    codes = np.zeros((count, n, k), "u1")
+    codes[-1] = rng.choice(oracle.FINITE_E4M3, (n, k))
+    w = from_fp8(codes, 0.5)
+    assert w.nbytes > 2**32 and not np.asarray(w[5].packed_v1).any()
+    for last in (w[-1], jax.jit(lambda w, e: w[e])(w, count - 1), interleave(w, w)[-1]):
+        np.testing.assert_array_equal(dequantize(last)[:, :: last.shape[1] // n], oracle.E4M3[codes[-1]].T / 2)
 
 
 def with_nan(array):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.export
@@ -95,11 +95,12 @@ class QuantizedWeight:
         if index is Ellipsis:  # which is how Flax reads a variable
             return self
         indices = _stack_indices(stack_shape("w[...]", self), index)
-        if not any(isinstance(one, jax.core.Tracer) for one in indices):
-            return cast(QuantizedWeight, jax.tree.map(lambda leaf: leaf[indices], self))
-        w = jax.tree.map(jnp.asarray, self)
-        scale = w._scale.at[indices].get(mode="fill", fill_value=np.nan)
-        return dataclasses.replace(jax.tree.map(lambda leaf: leaf[indices], w), _scale=scale)
+        w: QuantizedWeight = jax.tree.map(lambda leaf: _take(leaf, indices), self)
+        if _any_traced(indices):
+            exists = jnp.ones(self.shape[: len(indices)], bool).at[indices].get(mode="fill", fill_value=False)
+            exists = jnp.expand_dims(exists, range(exists.ndim, w._scale.ndim))
+            w = dataclasses.replace(w, _scale=jnp.where(exists, w._scale, np.nan))
+        return w
 
     def __getattr__(self, name: str) -> Any:
         """Lets a leaf's key path lead to the leaf."""
@@ -143,6 +144,21 @@ def _stack_indices(shape: tuple[int, ...], index: Any) -> tuple[Any, ...]:
                 raise IndexError(f"w[...]: the index {outside[0]} is out of range for a stack of shape {shape}")
             indices[axis] = host if host.ndim else int(host)
     return tuple(indices)
+
+
+def _any_traced(indices: tuple[Any, ...]) -> bool:
+    return any(isinstance(index, jax.core.Tracer) for index in indices)
+
+
+def _take(leaf: jax.Array, indices: tuple[Any, ...]) -> jax.Array:
+    """`leaf[indices]`. On an explicit mesh, the axes that are not indexed stay split as they are."""
+    count, splits = len(indices), meshes.axes(leaf)
+    if not any(splits[:count]):
+        return (jnp.asarray(leaf) if _any_traced(indices) else leaf)[indices]
+    # JAX will not slice a split axis, but it gathers from one, and moves only what is taken.
+    places = [axis[indices][None] for axis in jnp.indices(leaf.shape[:count])]
+    spec = meshes.spec(*[()] * places[0].ndim, *splits[count:])
+    return leaf.at[*places].get(out_sharding=jax.typeof(leaf).sharding.update(spec=spec))[0]
 
 
 def _read_static(data: bytes) -> _Static:
