@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _layers
-from jax_nvfp4._weight import QuantizedWeight
 from jax_nvfp4._weight.quantize import quantize
+from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _layers.require_flax(__name__)
 
@@ -21,7 +21,7 @@ from flax import linen as nn  # noqa: E402
 from flax import nnx, traverse_util  # noqa: E402
 from flax.linen import dtypes  # noqa: E402
 
-__all__ = ["Dense", "apply", "quantize_params"]
+__all__ = ["Dense", "Experts", "apply", "quantize_params"]
 
 _Path = tuple[str, ...]
 _COLLECTION = "quantized"
@@ -57,18 +57,61 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> jax.Array:
         product = _layers.Product.of_axes([-1], jnp.ndim(inputs), (*jnp.shape(inputs)[-1:], self.features))
-
-        def new_kernel() -> QuantizedWeight:
-            dense = self.kernel_init(self.make_rng("params"), product.shape, jnp.float32)
-            return quantize(nn.meta.unbox(dense), self.format)
-
-        w: QuantizedWeight
-        if self.has_variable("params", "kernel"):
-            w = self.get_variable("params", "kernel")
-        else:
-            w = self.variable(_COLLECTION, "kernel", new_kernel).value
+        w = _kernel(self, product.shape)
         bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
         return _layers.apply_layer(_name(self), product, inputs, w, bias, self.dtype)
+
+
+class Experts(nn.Module):
+    """`expert_matmul` as a layer, whose kernel is a `QuantizedWeight` of shape `(num_experts, K, N)`.
+
+    Its variables, and the attributes that are not listed here, are as in `Dense`. The bias is `[num_experts, N]`.
+
+    Attributes:
+      num_experts: E, the number of experts.
+      features: the number of results of each. N is the same, or twice that with a `glu`.
+      glu: as in `matmul`, for a kernel from `interleave`.
+      kernel_init: makes one expert's dense `[K, N]` matrix.
+    """
+
+    num_experts: int
+    features: int
+    glu: str | None = None
+    use_bias: bool = True
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    format: str = "nvfp4"
+    kernel_init: Callable[..., jax.Array] = nn.initializers.lecun_normal()
+    bias_init: Callable[..., jax.Array] = nn.initializers.zeros_init()
+
+    @nn.compact
+    def __call__(
+        self, inputs: ArrayLike, ids: ArrayLike, gates: ArrayLike | None = None, *, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        """`[..., K]` or `[..., k, K]`, and `ids` `[..., k]`, to `[..., k, features]`; or with `gates` to their sum."""
+        n = self.features if self.glu is None else 2 * self.features
+        shape = (self.num_experts, *jnp.shape(inputs)[-1:], n)
+        w = _kernel(self, shape)
+        if stack_shape(_name(self), w, "the kernel") != shape:
+            raise ValueError(f"{_name(self)}: the kernel has shape {w.shape}, but the layer needs {shape}")
+        bias = self.param("bias", self.bias_init, (self.num_experts, n), self.param_dtype) if self.use_bias else None
+        fused = {"gates": gates, "bias": bias, "glu": self.glu, "residual": residual}
+        return _layers.apply_experts(_name(self), inputs, w, ids, self.dtype, **fused)
+
+
+def _kernel(layer: Dense | Experts, shape: tuple[int, ...]) -> Any:
+    """The layer's weight, from either collection; or under `init` a new one of that shape."""
+
+    def new_matrix(key: jax.Array) -> QuantizedWeight:
+        return quantize(nn.meta.unbox(layer.kernel_init(key, shape[-2:], jnp.float32)), layer.format)
+
+    def new_kernel() -> QuantizedWeight:
+        key = layer.make_rng("params")
+        return new_matrix(key) if len(shape) == 2 else jax.lax.map(new_matrix, jax.random.split(key, shape[0]))
+
+    if layer.has_variable("params", "kernel"):
+        return layer.get_variable("params", "kernel")
+    return layer.variable(_COLLECTION, "kernel", new_kernel).value
 
 
 def quantize_params(
@@ -78,6 +121,7 @@ def quantize_params(
     filter: Any = ...,
     format: str = "nvfp4",
     method: str = "search",
+    routers: bool = False,
     apply_kwargs: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Quantizes the kernels of a model's `Dense`, `DenseGeneral` and matrix-product `Einsum` layers.
@@ -92,6 +136,7 @@ def quantize_params(
       filter: an NNX filter, which sees each layer and its path: `lambda path, layer: "head" not in path`.
       format: as in `quantize`.
       method: as in `quantize`.
+      routers: whether to quantize the routers of mixtures of experts too. Otherwise `filter` must name them.
       apply_kwargs: whatever else `model.apply` needs, such as `rngs`, `mutable` or the model's own keywords.
 
     Returns:
@@ -99,7 +144,7 @@ def quantize_params(
       other matrix that was left as it is, its path and the reason.
     """
     _check_arguments("quantize_params", model, variables)
-    _layers.check_options("quantize_params", filter, format, method)
+    _layers.check_options("quantize_params", filter, format, method, routers)
     if "params" not in variables:
         raise ValueError(f"quantize_params: variables has the keys {list(variables)}; pass {{'params': params}}")
 
@@ -112,6 +157,7 @@ def quantize_params(
     params, quantized = _flat(variables, "params"), _flat(variables, _COLLECTION)
     calls = _record_calls(lambda: trace(variables))
     left, predicate = {}, nnx.All(filter)
+    shapes = {path: getattr(nn.meta.unbox(boxed), "shape", ()) for path, boxed in (params | quantized).items()}
     for path, boxed in list(params.items()):
         kernel, place = nn.meta.unbox(boxed), path[:-1]
         if isinstance(kernel, QuantizedWeight):
@@ -122,6 +168,8 @@ def quantize_params(
             continue
         try:
             layer, product = _choose(place, calls[place], kernel, predicate, format)
+            if not routers:
+                _layers.refuse_router(place, layer, predicate, shapes)
         except _layers.Unsuitable as reason:
             left["/".join(place)] = str(reason)
             continue

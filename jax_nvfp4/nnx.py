@@ -1,7 +1,6 @@
 """Quantized layers for Flax NNX."""
 
 import copy
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _layers
 from jax_nvfp4._base import checks
+from jax_nvfp4._ops import glu as glus
 from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _layers.require_flax(__name__)
@@ -17,7 +17,9 @@ _layers.require_flax(__name__)
 from flax import nnx  # noqa: E402
 from flax.nnx.nn import dtypes  # noqa: E402
 
-__all__ = ["Linear", "quantize_model"]
+from jax_nvfp4._layers import nnx_graph  # noqa: E402
+
+__all__ = ["Experts", "Linear", "quantize_model"]
 
 _Path = tuple[Any, ...]
 _HOOKS = {
@@ -49,6 +51,14 @@ def _frozen(w: QuantizedWeight) -> _QuantizedKernel:
     return _QuantizedKernel(w, ref=False)  # a `jax.Ref` holds one array, not a pytree
 
 
+def _bias(layer: str, bias: Any, shape: tuple[int, ...]) -> nnx.Param | None:
+    if bias is None:
+        return None
+    bias = checks.operand(f"{layer}: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
+    checks.floats(f"{layer}: bias", bias, shape, "one per output")
+    return nnx.Param(bias)
+
+
 class Linear(nnx.Module):
     """`x @ w + bias`. `layer.kernel[...]` is the weight, which is frozen; `layer.bias` is an `nnx.Param` or `None`.
 
@@ -64,11 +74,8 @@ class Linear(nnx.Module):
 
     def __init__(self, w: QuantizedWeight, bias: ArrayLike | None = None, *, dtype: DTypeLike | None = None) -> None:
         *stack, self.in_features, self.out_features = stack_shape("Linear", w)
-        if bias is not None:
-            bias = checks.operand("Linear: bias", bias[...] if isinstance(bias, nnx.Variable) else bias)
-        checks.floats("Linear: bias", bias, (*stack, self.out_features), "one per output")
         self.kernel = _frozen(w)
-        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+        self.bias = nnx.data(_bias("Linear", bias, (*stack, self.out_features)))
         self.use_bias = bias is not None
         self.dtype = None if dtype is None else checks.dtype("Linear: dtype", dtype, checks.FLOATS)
 
@@ -82,6 +89,44 @@ class Linear(nnx.Module):
         types = (self.dtype, self._kernel_dtype, self.preferred_element_type)
         y = _layers.apply_layer("Linear", product, inputs, self.kernel[...], bias, *types)
         return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
+class Experts(nnx.Module):
+    """`expert_matmul` as a layer. `layer.kernel` and `layer.bias` are as in `Linear`.
+
+    Args:
+      w: a stack of shape `(E, K, N)`, after any further axes for `nnx.scan` or `nnx.vmap`.
+      bias: `[E, N]`, after the same axes.
+      glu: as in `matmul`, for a `w` from `interleave`. The layer then has N / 2 `out_features`.
+      dtype: the type to which the input is cast, and that of the result. By default it is the input's.
+    """
+
+    def __init__(
+        self,
+        w: QuantizedWeight,
+        bias: ArrayLike | None = None,
+        *,
+        glu: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        *stack, self.in_features, n = stack_shape("Experts", w)
+        if not stack:
+            raise ValueError(f"Experts: w has shape {w.shape}; it must be (E, K, N), so make one with jax_nvfp4.stack")
+        self.num_experts = stack[-1]
+        self.out_features = glus.width("Experts", glus.name("Experts", glu), n, residual=None)
+        self.kernel = _frozen(w)
+        self.bias = nnx.data(_bias("Experts", bias, (*stack, n)))
+        self.use_bias = bias is not None
+        self.glu = glu
+        self.dtype = None if dtype is None else checks.dtype("Experts: dtype", dtype, checks.FLOATS)
+
+    def __call__(
+        self, inputs: ArrayLike, ids: ArrayLike, gates: ArrayLike | None = None, *, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        """`[..., K]` or `[..., k, K]`, and `ids` `[..., k]`, to `[..., k, N]`; or with `gates` to their sum."""
+        bias = None if self.bias is None else self.bias[...]
+        fused = {"gates": gates, "bias": bias, "glu": self.glu, "residual": residual}
+        return _layers.apply_experts("Experts", inputs, self.kernel[...], ids, self.dtype, **fused)
 
 
 # `quantize_model` copies a layer and changes the copy's class, so these have the attributes that Flax gave it.
@@ -127,7 +172,7 @@ _REPLACEMENTS: dict[type, type[Linear]] = {
 
 
 def quantize_model(
-    model: nnx.Module, filter: Any = ..., format: str = "nvfp4", *, method: str = "search"
+    model: nnx.Module, filter: Any = ..., format: str = "nvfp4", *, method: str = "search", routers: bool = False
 ) -> dict[str, str]:
     """Turns a model's `Linear`, `LinearGeneral`, `LoRALinear` and matrix-product `Einsum` layers into `Linear`s.
 
@@ -139,6 +184,7 @@ def quantize_model(
       filter: an NNX filter, which sees each layer and its path: `nnx.Not(nnx.PathContains("head"))`.
       format: as in `quantize`.
       method: as in `quantize`.
+      routers: whether to quantize the routers of mixtures of experts too. Otherwise `filter` must name them.
 
     Returns:
       For each layer or other matrix that was left as it is, its dotted path and the reason.
@@ -148,8 +194,8 @@ def quantize_model(
             f"quantize_model: model is a {type(model).__name__}; it must be an nnx.Module "
             "(for Linen, use jax_nvfp4.linen.quantize_params)"
         )
-    _layers.check_options("quantize_model", filter, format, method)
-    chosen, left = _choose(model, nnx.All(filter), format)
+    _layers.check_options("quantize_model", filter, format, method, routers)
+    chosen, left = _choose(model, nnx.All(filter), format, routers)
     if () in chosen and isinstance(chosen[()][0].kernel.get_value(), jax.core.Tracer):
         # The model itself would change class, and nnx.jit fails half way through copying that back.
         raise ValueError("quantize_model: model is one layer, inside a transform; wrap it in nnx.Sequential")
@@ -165,45 +211,20 @@ def quantize_model(
         twin._kernel_dtype = dense.dtype
         twin._product = product
         twin.__class__ = _REPLACEMENTS[_flax_class(layer)]
-    _install(model, new)
+    nnx_graph.install(model, new)
     return {_name(path): reason for path, reason in left.items()}
 
 
-def _install(model: nnx.Module, new: dict[int, Linear]) -> None:
-    """Puts each new layer wherever the model has the old one, whose `id` is its key."""
-    if root := new.pop(id(model), None):
-        vars(model).update(vars(root))
-        model.__class__ = type(root)
-
-    def swap(node: Any) -> Any:
-        """The new layer for `node`; or, for a container, a copy with the new layers in it."""
-        if isinstance(node, nnx.Pytree | nnx.Variable):
-            return new.get(id(node), node)
-        if type(node) is dict:  # whose order `jax.tree.map` would lose
-            return {key: swap(child) for key, child in node.items()}
-        return jax.tree.map(lambda child: child if child is node else swap(child), node, is_leaf=_is_child_of(node))
-
-    modules = [node for _, node, _ in _walk(model) if isinstance(node, nnx.Pytree)]
-    for owner in map(swap, modules):
-        for name, value in list(vars(owner).items()):
-            leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, nnx.Pytree | nnx.Variable))
-            if any(id(leaf) in new for leaf in leaves):
-                vars(owner)[name] = swap(value)
-
-
-def _is_child_of(parent: Any) -> Callable[[Any], bool]:
-    """Makes a pytree function stop one level down."""
-    return lambda node: node is not parent
-
-
 def _choose(
-    model: nnx.Module, predicate: Any, format: str
+    model: nnx.Module, predicate: Any, format: str, routers: bool
 ) -> tuple[dict[_Path, tuple[Any, _layers.Product]], dict[_Path, str]]:
     """The layers to quantize, and why the others are left."""
     chosen: dict[_Path, tuple[Any, _layers.Product]] = {}
     left = {}
     places: dict[int, list[_Path]] = {}  # every path to each variable, by its `id`
-    for path, node, owner in _walk(model):
+    nodes = list(nnx_graph.walk(model))
+    shapes = {path: getattr(node.get_value(), "shape", ()) for path, node, _ in nodes if isinstance(node, nnx.Variable)}
+    for path, node, owner in nodes:
         if isinstance(node, nnx.Variable):
             places.setdefault(id(node), []).append(path)
             is_a_layers_kernel = path[-1] == "kernel" and isinstance(owner, tuple(_REPLACEMENTS))
@@ -213,6 +234,8 @@ def _choose(
             try:
                 if not predicate(path, node):
                     raise _layers.Unsuitable(_layers.NOT_CHOSEN)
+                if not routers:
+                    _layers.refuse_router(path, node, predicate, shapes)
                 chosen[path] = node, _product(node, format)
             except _layers.Unsuitable as reason:
                 left[path] = str(reason)
@@ -223,21 +246,6 @@ def _choose(
             left[path] = f"its kernel is also {_name(others[0])}, which stays as it is"
             del chosen[path]
     return chosen, left
-
-
-def _walk(node: Any, path: _Path = (), owners: tuple[Any, ...] = ()) -> Iterator[tuple[_Path, Any, Any]]:
-    """Each module and variable with its owner, once for every path to it. `nnx.iter_graph` gives only the first."""
-    if any(node is owner for owner in owners):
-        return
-    if isinstance(node, nnx.Pytree | nnx.Variable):
-        yield path, node, owners[-1] if owners else None
-    if isinstance(node, nnx.Pytree):
-        for name, child in vars(node).items():
-            yield from _walk(child, (*path, int(name) if name.isdecimal() else name), (*owners, node))
-    elif not isinstance(node, nnx.Variable):
-        for keys, child in jax.tree.leaves_with_path(node, is_leaf=_is_child_of(node)):
-            if keys:  # a DictKey, SequenceKey or GetAttrKey, each of which has one field
-                yield from _walk(child, (*path, getattr(keys[0], keys[0].__match_args__[0])), owners)
 
 
 def _is_matrix(path: _Path, variable: nnx.Variable) -> bool:
