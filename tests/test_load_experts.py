@@ -122,6 +122,8 @@ def test_gguf_experts(file):
 @pytest.mark.parametrize("kind", GGML_TYPES)
 def test_gguf_experts_of_every_type(tmp_path, kind):
     blocks = oracle.random_blocks(np.random.default_rng(0), kind, 3 * 5, 256).reshape(3, 5, -1)
+    if kind == "NVFP4":
+        blocks.reshape(-1, 36)[:, :4] %= 0x7F  # its scales are unsigned
     scale = np.array([1, 0.5, 4], "f4")
     file = write_gguf(tmp_path / "w.gguf", {"up_exps.weight": (blocks, kind), "up_exps.scale": scale})
     (w,) = load_weights(file).values()

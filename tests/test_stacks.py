@@ -114,7 +114,8 @@ def test_a_large_stack_on_the_host_is_packed_in_slabs(experts, monkeypatch):
 
 
 def test_quantizing_a_stack_needs_the_scratch_of_one_matrix():
-    dense = jax.ShapeDtypeStruct((1024, 2048, 4096), jnp.bfloat16)  # 2^33 weights
+    widens_bfloat16 = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)  # in order to slice it
+    dense = jax.ShapeDtypeStruct((1024, 2048, 4096), jnp.float16 if widens_bfloat16 else jnp.bfloat16)  # 2^33 weights
     program = jax.jit(lambda dense: quantize(dense, method="absmax")).lower(dense).compile()
     assert program.memory_analysis().temp_size_in_bytes < 32 * 2048 * 4096
 
@@ -200,8 +201,11 @@ def with_nan(array):
         (lambda w: w[1.0], "index is float64; it must be an integer or a slice"),
         (lambda w: w[True], "index is bool"),
         (lambda w: w[None], "index is None"),
-        (lambda w: quantize(with_nan(activations((E, K, N)))), r"dense\[2\] is NaN or infinite at \[5, 1\]"),
-        (lambda w: from_nvfp4(nvfp4_parts()[0], with_nan(nvfp4_parts()[1]), 1.0), r"scales\[2\] is NaN at \[5, 1\]"),
+        (lambda w: quantize(with_nan(activations((E, K, N)))), r"dense is NaN or infinite in matrix \[2\] at \[5, 1\]"),
+        (
+            lambda w: from_nvfp4(nvfp4_parts()[0], with_nan(nvfp4_parts()[1]), 1.0),
+            r"scales is NaN in matrix \[2\] at \[5, 1\]",
+        ),
         (lambda w: from_nvfp4(*nvfp4_parts()[:2], np.ones(N)), r"\(3,\), one per matrix; or \(3, 37\), one per output"),
         (lambda w: from_nvfp4(*nvfp4_parts()[:2], [1.0, 0.0, 1.0]), r"global_scale is zero at \[1\]"),
     ],

@@ -8,7 +8,7 @@ from jax_nvfp4._formats.base import Fields, Format, as_float, chunked
 
 
 class _Untiled(Format):
-    """The matrix as it is, by outputs. No kernel reads it: XLA multiplies it."""
+    """The matrix as it is, by outputs. It has no tiles, since the tensor cores do not multiply it."""
 
     @property
     def block_shape(self) -> tuple[int, int, int]:

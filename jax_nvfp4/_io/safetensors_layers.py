@@ -109,7 +109,7 @@ def _layer(weight: Stored, tensors: Mapping[str, Stored]) -> Step | None:
 
 
 def _nvfp4(codes: Stored, scales: Stored, prefix: str, tensors: Mapping[str, Stored]) -> Packing:
-    *rows, k = *codes.shape[:-1], 2 * codes.shape[-1]
+    rows, k = codes.shape[:-1], 2 * codes.shape[-1]
     if k % 16:
         raise codes.error(f"is {codes}, so K is {k}; NVFP4 needs a multiple of 16")
     if scales.kind not in ("F8_E4M3", "U8") or scales.shape != (*rows, k // 16):

@@ -68,7 +68,8 @@ def from_nvfp4(
       pre_quant_scale: AWQ's `[K]` factors on the activations.
     """
     codes = matrices("from_nvfp4: codes", codes, [jnp.uint8], "[N, K/2]")
-    *stack, n, k = *codes.shape[:-1], 2 * codes.shape[-1]
+    *stack, n, pairs = codes.shape
+    k = 2 * pairs
     if k % 16:
         raise ValueError(f"from_nvfp4: codes has shape {codes.shape}, so K is {k}; K must be a multiple of 16")
     scales = checks.array("from_nvfp4: scales", scales)
@@ -126,7 +127,8 @@ def from_mxfp4(codes: ArrayLike, scales: ArrayLike) -> QuantizedWeight:
       scales: E8M0 or uint8 `[N, K/32]`. Byte e multiplies by 2^(e - 127).
     """
     codes = matrices("MXFP4 codes", codes, [jnp.uint8], "[N, K/2]")
-    *stack, n, k = *codes.shape[:-1], 2 * codes.shape[-1]
+    *stack, n, pairs = codes.shape
+    k = 2 * pairs
     if k % 32:
         raise ValueError(f"MXFP4 codes has shape {codes.shape}, so K is {k}; K must be a multiple of 32")
     scales = _bytes(matrices("MXFP4 scales", scales, [jnp.float8_e8m0fnu, jnp.uint8], "[N, K/32]"))

@@ -76,12 +76,13 @@ def matrices(what: str, value: Any, allowed: Sequence[Any], axes: str) -> checks
 
 def check_values(what: str, data: checks.Array, is_bad: Callable[[Any], Any], fault: str, rule: str) -> None:
     """`checks.values`, which names the matrix of a stack too."""
-    if data.ndim <= 2 or isinstance(data, jax.core.Tracer) or _is_split(data):
+    on_mesh = isinstance(data, jax.Array) and meshes.find(data) is not None
+    if data.ndim <= 2 or isinstance(data, jax.core.Tracer) or on_mesh:
         checks.values(what, data, is_bad, fault, rule)
         return
     with jax.ensure_compile_time_eval():
-        for i in range(len(data)):
-            check_values(f"{what}[{i}]", data[i], is_bad, fault, rule)
+        for index in np.ndindex(data.shape[:-2]):
+            checks.values(what, data[index], is_bad, f"{fault} in matrix {list(index)}", rule)
 
 
 def factors(
