@@ -176,9 +176,9 @@ def test_ids_of_other_types_do_not_wrap_round(x64):
             np.testing.assert_array_equal(np.sign(np.abs(got)), np.array(signs.split(), "f4"))
 
 
-@pytest.mark.parametrize("tokens", [gpu(1), 20, gpu(300)])
-def test_glus_and_16_bit_results(tokens, implementation):
-    layer = Layer(tokens, format="bf16")
+@pytest.mark.parametrize(("format", "tokens"), [("f32", 20), gpu("nvfp4", 1), gpu("nvfp4", 20), gpu("nvfp4", 300)])
+def test_glus_and_16_bit_results(format, tokens, implementation):
+    layer = Layer(tokens, format=format)
     layer.ids[0, 1] = -1
     ids, gates, residual = layer.ids, layer.gates.astype("bfloat16"), activations((tokens, TOP_K, N), "float16", 5)
     cases = [{"glu": glu, "out_dtype": "f4"} for glu in GLUS]

@@ -23,18 +23,17 @@ EXPERTS, INPUTS, OUTPUTS = P("tp", None, None), P(None, "tp", None), P(None, Non
 
 
 @pytest.mark.parametrize(
-    ("format", "spec", "glu", "weighted"),
+    ("spec", "glu", "weighted"),
     [
-        ("f32", EXPERTS, "silu", False),
-        ("smoothed", INPUTS, None, True),
-        ("f32", OUTPUTS, "gelu", True),
-        ("f32", P(("dp", "tp"), None, None), None, True),
-        ("f32", P("dp", "tp", None), "clamped_silu", True),
+        (P(("dp", "tp"), None, None), "silu", False),
+        (INPUTS, None, True),
+        (OUTPUTS, "gelu", True),
+        (P("dp", "tp", None), "clamped_silu", True),
     ],
     ids=str,
 )
-def test_on_an_explicit_mesh(format, spec, glu, weighted):
-    mesh, stack = make_mesh(2, 2), random_stack(format, E, K, N)
+def test_on_an_explicit_mesh(spec, glu, weighted):
+    mesh, stack = make_mesh(2, 2), random_stack("f32", E, K, N)
     shapes = {"x": (6, K) if glu else (6, 2, K), "bias": (E, N)}
     shapes |= ({"gates": (6, 2)} if weighted else {}) | ({} if glu else {"residual": (6, N)})
     point = {name: activations(shape, "f4", seed) for seed, (name, shape) in enumerate(shapes.items())}
@@ -75,7 +74,7 @@ def test_gradients_on_an_explicit_mesh():
 def test_vmap_over_a_split_axis():
     mesh, stack = make_mesh(2, 2), random_stack("f32", E, K, N)
     x, gates, factors = activations((6, K), "f4"), activations((6, 2), "f4"), activations((E, K), "f4", 2)
-    w = on(mesh, with_pre_quant_scale(stack.w, factors), EXPERTS)
+    w = on(mesh, with_pre_quant_scale(stack.w, factors), INPUTS)
     mapped = jax.vmap(lambda x, ids, gates, w: expert_matmul(x, w, ids, gates=gates), (0, 0, 0, None))
     arguments = [on(mesh, array, P("dp")) for array in (x, IDS, gates)]
     with jax.set_mesh(mesh):

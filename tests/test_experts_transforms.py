@@ -23,8 +23,8 @@ IDS = np.array([[[0, 3], [3, 3], [1, -1]], [[-1, -1], [3, 1], [0, 3]]], "i4")  #
     ("format", "shapes", "glu", "dtype", "tolerance"),
     [
         ("smoothed", {"x": (2, 3, K), "bias": (E, N)}, "clamped_silu", "float32", 1e-4),
-        ("bf16", {"x": (2, 3, K), "gates": IDS.shape}, "gelu", "float16", 3e-3),
-        ("bf16", {"x": (2, 3, 2, K), "gates": IDS.shape, "bias": (E, N), "residual": (2, 3, N)}, None, "float32", 1e-4),
+        ("f32", {"x": (2, 3, K), "gates": IDS.shape}, "gelu", "float16", 3e-3),
+        ("f32", {"x": (2, 3, 2, K), "gates": IDS.shape, "bias": (E, N), "residual": (2, 3, N)}, None, "float32", 1e-4),
     ],
 )
 def test_jvp_and_vjp(format, shapes, glu, dtype, tolerance, implementation):
@@ -108,7 +108,7 @@ def test_the_reference_and_its_gradient_hold_neither_the_stack_nor_a_matrix_for_
 
 
 def test_vmap_over_tokens_over_ids_alone_and_over_layers(implementation):
-    stack, x = random_stack("bf16", E, K, N), activations((2, 3, K), "f4")
+    stack, x = random_stack("f32", E, K, N), activations((2, 3, K), "f4")
     layers = jax.tree.map(lambda *leaves: np.stack(leaves), stack.w, synthetic.rescaled(stack.w, np.float32(2)))
     product = functools.partial(expert_matmul, implementation=implementation)
 

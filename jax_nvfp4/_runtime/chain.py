@@ -168,7 +168,7 @@ def _chain_per_shard(body: ClosedJaxpr, operands: list[jax.Array]) -> list[jax.A
 
 
 def _replay(traced: ClosedJaxpr) -> list[jax.Array]:
-    values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
+    values: dict[Any, Any] = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
     groups = _groups(traced.jaxpr.eqns)
     for group, body in zip(groups, _bodies(groups, traced.jaxpr), strict=True):
         operands = _read(values, body.jaxpr.invars)
