@@ -32,6 +32,7 @@ struct AttentionParams {
   const int32_t* table;                      // [sequences, table_width]
   const int32_t* positions;                  // [sequences, queries]
   const float *k_scale, *v_scale, *q_scale;  // scalars, of which the last may be null
+  Floats sinks;     // [kv_heads * group], or absent: logits that join the softmax, with no value
   float* partials;  // [sequences, queries, kv_heads * group, spans] for decode; or null, for prefill
   float softmax_scale;
   int sequences, queries, head_dim;

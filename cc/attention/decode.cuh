@@ -249,7 +249,7 @@ __global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_co
   constexpr int kPitch = partial_floats(HeadDim);
   const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
   const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
-  const float v_scale = *p.v_scale;
+  const float v_scale = *p.v_scale, sink = sink_logit(p, blockIdx.x);
   const Range seen = visible(p, position);
   const int end = seen.last < 0 ? 0 : seen.last / span + 1;
   wait_for_previous_kernel();
@@ -297,6 +297,7 @@ __global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_co
     }
   }
 
+  row_sum = with_sink(row_sum, row_max, sink);
   const bool spoiled = __syncthreads_or(!isfinite(total));
   store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
             to_output(total, output_factor(p, v_scale, position, row_sum, spoiled)));

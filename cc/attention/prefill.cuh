@@ -124,8 +124,9 @@ __global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
   for (int r = 0; r < 2; ++r) {
     const int row = own_row + 8 * r;
     if (row >= rows.count) continue;
-    const float factor =
-        output_factor(p, *p.v_scale, rows.position(row), r ? row_sums.z : row_sums.x, spoiled[r]);
+    const float row_sum =
+        with_sink(r ? row_sums.z : row_sums.x, r ? row_max.y : row_max.x, sink_logit(p, rows.head(row)));
+    const float factor = output_factor(p, *p.v_scale, rows.position(row), row_sum, spoiled[r]);
     const Floats to = p.out.from(rows.head(row) * Layout::kHeadDim + 16 * first_slice);
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) {

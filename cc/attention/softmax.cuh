@@ -107,6 +107,17 @@ __device__ __forceinline__ FragC merge(FragC total, float4 total_factors, FragC 
   return times_plus(span, span_factors, times(total, total_factors));
 }
 
+// The sink's logit, for one of the call's queries' heads.
+__device__ __forceinline__ float sink_logit(const AttentionParams& p, int query_head) {
+  if (!p.sinks) return -INFINITY;
+  return __fmul_rn(load_one(p.sinks, query_head % (p.kv_heads.value * p.group.value)), kLog2E);
+}
+
+// A sink joins the denominator once, after all the spans.
+__device__ __forceinline__ float with_sink(float row_sum, float row_max, float sink) {
+  return __fadd_rn(row_sum, rescaling(sink, row_max));
+}
+
 // What a row's totals are multiplied by at the end. It is `spoiled` if any of them is not finite. A value
 // that is NaN does that to one feature where all rows see it, but to the whole head where `move_nans_to_keys`
 // ran, and a row's result may not depend on which it was.

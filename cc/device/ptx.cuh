@@ -37,6 +37,11 @@ __device__ __forceinline__ void pin(Word& word) {
   asm volatile("" : "+r"(word));
 }
 
+// Gives registers a value that nothing will use, at no cost.
+__device__ __forceinline__ void leave_undefined(float4& v) {
+  asm volatile("" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w));
+}
+
 // Loads and stores of global memory without a branch.
 
 __device__ __forceinline__ void load_if(bool wanted, uint32_t& value, const void* from) {
@@ -83,6 +88,16 @@ __device__ __forceinline__ void cp_async(bool wanted, uint32_t to, const void* f
       : "memory");
 }
 
+// The same through L1, for bytes that several warps of an SM copy. Otherwise they all queue at one slice of
+// L2.
+__device__ __forceinline__ void cp_async_cached(bool wanted, uint32_t to, const void* from, int bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 16, %3; }" ::"r"(
+          int{wanted}),
+      "r"(to), "l"(from), "r"(bytes)
+      : "memory");
+}
+
 // The L2 policy for data that is read `once`, or by several CTAs.
 __device__ __forceinline__ uint64_t cache_policy(bool once) {
   uint64_t first, normal;
@@ -103,6 +118,38 @@ __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commi
 template <int Pending>
 __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// mbarriers. A phase completes when all of its arrivals, and all bytes that they announced, have come.
+
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once all of this thread's `cp.async` so far have landed.
+__device__ __forceinline__ void cp_async_arrive(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Until the phase with this parity has completed. On a new mbarrier, parity 1 returns at once.
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+#else  // there is no instruction that waits, so it sleeps between tries and leaves the scheduler to others
+  asm volatile(
+      "{ .reg .pred p; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+      "nanosleep.u32 32; bra AGAIN; DONE: }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#endif
 }
 
 __device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {
@@ -137,6 +184,16 @@ __device__ __forceinline__ uint32_t prefetch_l1(const void* address) {
 
 __device__ __forceinline__ void keep_alive(uint32_t byte) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0xA5; @p pmevent 0; }" ::"r"(byte));
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Unlike `fminf`, it keeps a NaN.
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 __device__ __forceinline__ float exp2(float x) {

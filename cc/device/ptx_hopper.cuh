@@ -1,4 +1,4 @@
-// One small wrapper per PTX instruction that came with sm_90: mbarriers, TMA and clusters.
+// One small wrapper per PTX instruction that came with sm_90: more for mbarriers, TMA and clusters.
 #pragma once
 
 #include <cuda.h>
@@ -14,12 +14,6 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-// mbarriers. A phase completes when all of its arrivals, and all bytes that they announced, have come.
-
-__device__ __forceinline__ void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 // Lets TMA and the cluster's other CTAs see the mbarriers that this thread has initialized.
 __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -30,10 +24,6 @@ __device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -42,15 +32,6 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier, uint32_t arriv
 __device__ __forceinline__ void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
-}
-
-// Until the phase with this parity has completed. On a new mbarrier, parity 1 returns at once.
-__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
-          barrier),
-      "r"(parity)
-      : "memory");
 }
 
 // TMA. A load counts its bytes on `barrier`.

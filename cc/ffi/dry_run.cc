@@ -4,10 +4,12 @@
 #include <mutex>
 
 #include "attention/attention.h"
+#include "experts/experts.h"
 #include "ffi/call.h"
 #include "gemv/gemv.h"
 #include "matmul/hopper/wide_plan.h"
 #include "rowwise/logsumexp.h"
+#include "rowwise/route.h"
 #include "rowwise/terms.h"
 
 namespace jax_nvfp4::dry_run {
@@ -47,10 +49,15 @@ class Wiring {
     if (const auto* p = launch.argument<MatmulParams>()) describe_matmul(*p, launch);
     if (const auto* p = launch.argument<Heads>()) describe_heads(*p, launch.argument<Projected>());
     if (const auto* p = launch.argument<AttentionParams>()) describe_attention(*p);
+    describe_experts(launch);
     if (const auto* p = launch.argument<RmsNormParams>()) {
       reads_early({{"gain", p->norm.gain.data}});
-      reads({{"x", p->x.data}});
-      writes({{"out", p->out}});
+      reads({{"x", p->x.data}, {"residual", p->residual.data}});
+      writes({{"out", p->out.data}});
+    }
+    if (const auto* p = launch.argument<RouteParams>()) {
+      reads({{"logits", p->logits.data}});
+      writes({{"ids", p->ids}, {"gates", p->gates}});
     }
     if (const auto* p = launch.argument<SplitTermsParams>()) {
       reads({{"x", p->x.data}});
@@ -73,7 +80,7 @@ class Wiring {
   void describe_matmul(const MatmulParams& p, const Launch& launch) {
     const void* gain = p.source == ActivationSource::kNormalized ? p.norm.gain.data : nullptr;
     reads_early({{"packed", p.w.packed}, {"scale", p.w.scale}, {"bias", p.bias.data}, {"norm", gain}});
-    reads({{"x", p.x.data}, {"residual", p.residual}});
+    reads({{"x", p.x.data}, {"residual", p.residual}, {"addend", p.addend.data}});
     writes({{"out", p.out.data}});
 
     // What goes through TMA is found by its tensor map, which therefore has the last word.
@@ -81,6 +88,25 @@ class Wiring {
     if (const auto* maps = launch.argument<wide::TensorMaps>()) {
       reads({{"x", mapped_data(maps->x)}, {"residual", mapped_data(maps->residual)}});
       writes({{"out", mapped_data(maps->out)}});
+    }
+  }
+
+  void describe_experts(const Launch& launch) {
+    if (const auto* routing = launch.argument<Routing>()) {
+      // Ready ids are read before the wait, but after that of the kernel before.
+      reads({{routing->ids_are_ready ? "ready_ids" : "ids", routing->ids}});
+    }
+    if (const auto* groups = launch.argument<experts::Groups>()) reads({{"groups", groups->tiles}});
+    if (const auto* p = launch.argument<experts::GroupParams>()) {
+      reads({{"ids", p->routing.ids}});
+      writes({{"groups", p->groups.tiles}});
+    }
+    if (const auto* p = launch.argument<experts::CombineParams>()) {
+      reads({{"products", p->products},
+             {"ids", p->products ? p->ids : nullptr},
+             {"gates", p->gates.data},
+             {"residual", p->residual.data}});
+      writes({{"out", p->out.data}});
     }
   }
 
@@ -113,7 +139,7 @@ class Wiring {
       reads({{"q", p.q.data}, {"k", p.k.data}, {"v", p.v.data}});
     }
     if (finishes) {
-      reads_early({{"v_scale", p.v_scale}});
+      reads_early({{"v_scale", p.v_scale}, {"sinks", p.sinks.data}});
       writes({{"out", p.out.data}});
     } else {
       writes({{"partials", p.partials}});

@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "experts/experts.h"
 #include "ffi/dry_run.h"
 #include "ffi/module.h"
 #include "gemv/e2m1.cuh"
@@ -60,7 +61,7 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   if (rows < 1 || n < 1 || k < 1 || gpu.sms < 1)
     throw std::invalid_argument("rows, n, k and sms must be positive");
   const Variant& variant = variant_named(format, dtype);
-  if (head_dim && !variant.fuses_heads) return nb::none();
+  if (variant.traits.is_float32() || (head_dim && !variant.fuses_heads)) return nb::none();
   std::vector<RowTile> listed;
   for (const auto& [first, end, weight] : listed_rows) listed.push_back({first, end, weight});
 
@@ -104,12 +105,38 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   return result;
 }
 
+nb::dict describe_expert_plan(std::string_view format, std::string_view dtype, int tokens, int top_k,
+                              int stack, int n, int k, const nb::dict& gpu) {
+  const Variant& variant = variant_named(format, dtype);
+  if (std::min({tokens, top_k, stack, n, k}) < 1 || variant.traits.is_float32()) {
+    throw std::invalid_argument("the sizes must be positive, and the format tiled");
+  }
+  const experts::Layout layout = experts::choose_layout({.slots = tokens * top_k,
+                                                         .experts = stack,
+                                                         .top_k = top_k,
+                                                         .n = n,
+                                                         .k = k,
+                                                         .format = variant.traits,
+                                                         .terms = variant.activation_terms},
+                                                        gpu_of(gpu));
+  nb::dict result;
+  result["large"] = layout.size == experts::Size::kLarge;
+  result["ctas"] = layout.ctas;
+  result["tile_rows"] = layout.tile_rows;
+  result["strips"] = layout.strips;
+  result["stages"] = layout.stages;
+  result["groups_in_kernel"] = layout.groups_in_kernel;
+  result["shared_bytes"] = layout.shared_bytes;
+  return result;
+}
+
 // Decodes `tiles`, [count, words], into `values`, [count, 16, 128].
 void decode_tiles(std::string_view format, std::string_view dtype,
                   nb::ndarray<const uint32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> tiles,
                   nb::ndarray<float, nb::shape<-1, kTileN, kChunkK>, nb::c_contig, nb::device::cpu> values) {
   const Variant& variant = variant_named(format, dtype);
-  if (4 * tiles.shape(1) != size_t(variant.traits.tile_bytes) || tiles.shape(0) != values.shape(0)) {
+  if (!variant.decode || 4 * tiles.shape(1) != size_t(variant.traits.tile_bytes) ||
+      tiles.shape(0) != values.shape(0)) {
     throw std::invalid_argument("the tiles do not fit the format or the values");
   }
   for (size_t i = 0; i < tiles.shape(0); ++i) variant.decode(&tiles(i, 0), &values(i, 0, 0));
@@ -160,6 +187,8 @@ nb::list dry_run_log() {
 void add_inspection(nb::module_& m) {
   m.def("plan", describe_plan, "format"_a, "dtype"_a, "rows"_a, "n"_a, "k"_a, "gpu"_a, "norm"_a = false,
         "head_dim"_a = 0, "tma_stores"_a = true, "listed_rows"_a = RowList{}, "tiles"_a = false);
+  m.def("expert_plan", describe_expert_plan, "format"_a, "dtype"_a, "tokens"_a, "top_k"_a, "experts"_a, "n"_a,
+        "k"_a, "gpu"_a);
   m.def(
       "limit_gpu",
       [](int sms, int shared_bytes, bool dependent_launch) {

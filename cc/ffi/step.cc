@@ -6,8 +6,14 @@ namespace jax_nvfp4 {
 namespace {
 
 const std::map<std::string_view, void (*)(Step&, Queue&)> kOperations = {
-    {"matmul", run_matmul},         {"fused_qkv", run_fused_qkv}, {"paged_attention", run_paged_attention},
-    {"nvfp4_gemv", run_nvfp4_gemv}, {"logsumexp", run_logsumexp},
+    {"matmul", run_matmul},
+    {"fused_qkv", run_fused_qkv},
+    {"paged_attention", run_paged_attention},
+    {"nvfp4_gemv", run_nvfp4_gemv},
+    {"logsumexp", run_logsumexp},
+    {"rms_norm", run_rms_norm},
+    {"route", run_route},
+    {"expert_matmul", run_expert_matmul},
 };
 
 // As in "option 'k'".

@@ -103,6 +103,9 @@ void run_fused_qkv(Step& step, Queue& queue);
 void run_paged_attention(Step& step, Queue& queue);
 void run_nvfp4_gemv(Step& step, Queue& queue);
 void run_logsumexp(Step& step, Queue& queue);
+void run_rms_norm(Step& step, Queue& queue);
+void run_route(Step& step, Queue& queue);
+void run_expert_matmul(Step& step, Queue& queue);
 
 // The option `head_dim`, if the kernels are built for it.
 int read_head_dim(Step& step);

@@ -3,6 +3,7 @@
 //
 //   store.cuh               from registers
 //   hopper/wide_store.cuh   through shared memory and TMA
+//   experts/store.cuh       from registers, into the rows of their slots
 //   heads.cuh               through `fused_qkv`'s norms and RoPE, into Q and the cache
 //
 // The packer orders a weight tile so that a lane's `FragC` is two adjacent outputs by two adjacent rows:
@@ -64,9 +65,21 @@ __device__ __forceinline__ float2 sums_of_row(FragC c, bool second, bool two_ter
   return two_terms ? float2{__fadd_rn(c.x, c.y), __fadd_rn(c.z, c.w)} : float2{c.x, c.z};
 }
 
-__device__ __forceinline__ float silu(float x) {
-  const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(-kLog2E, x))));
-  return __fmul_rn(x, sigmoid);
+// Every GLU is gate * sigmoid(slope * gate) * up. For GELU, that is because 1 + tanh(z) = 2 sigmoid(2z).
+__device__ __forceinline__ float gated(float gate, float up, Glu glu) {
+  float slope = -kLog2E;  // with the sigmoid's sign, and in base 2
+  if (glu == Glu::kGelu) {
+    constexpr float kLinear = -kLog2E * 1.5957691216057308f;  // 2 sqrt(2 / pi)
+    slope = fmaf(__fmul_rn(gate, gate), kLinear * 0.044715f, kLinear);
+  }
+  if (glu == Glu::kClampedSilu) {
+    constexpr float kLimit = 7;
+    slope = -kLog2E * 1.702f;
+    gate = ptx::min_or_nan(gate, kLimit);
+    up = __fsub_rn(1, ptx::min_or_nan(-ptx::min_or_nan(up, kLimit), kLimit));  // its clip, plus one
+  }
+  const float sigmoid = ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(slope, gate))));
+  return __fmul_rn(__fmul_rn(gate, sigmoid), up);
 }
 
 // For two adjacent outputs.
@@ -85,12 +98,12 @@ struct Epilogue {
     return epilogue;
   }
 
-  // A GLU leaves its one result in `x`. Without a residual, pass null.
+  // A GLU leaves its one result in `x`. `residual` includes any addend; without either, pass null.
   __device__ __forceinline__ float2 apply(float2 sums, Glu glu, const float2* residual) const {
     if (rescale != 1) sums = {__fmul_rn(sums.x, rescale), __fmul_rn(sums.y, rescale)};
     float2 values = {fmaf(sums.x, scale.x, bias.x), fmaf(sums.y, scale.y, bias.y)};
     if (residual) values = {__fadd_rn(values.x, residual->x), __fadd_rn(values.y, residual->y)};
-    if (glu == Glu::kSilu) values.x = __fmul_rn(silu(values.x), values.y);
+    if (glu != Glu::kNone) values.x = gated(values.x, values.y, glu);
     return values;
   }
 };

@@ -1,6 +1,8 @@
 // From a format's policy types to its entry in the table of formats.
 #pragma once
 
+#include "experts/kernel.cuh"
+#include "experts/slot_kernel.cuh"
 #include "formats/integers.cuh"
 #include "matmul/hopper/warpgroup_kernel.cuh"
 #include "matmul/hopper/wide_kernel.cuh"
@@ -66,6 +68,13 @@ const void* find_kernel(const Plan& plan, bool heads) {
   return heads ? nullptr : find_tiling<Policy, NoHeads>(plan);
 }
 
+template <class Policy>
+const void* find_expert_kernel(experts::Size size) {
+  using enum experts::Size;
+  return reinterpret_cast<const void*>(size == kSmall ? experts::kernel<Policy, kSmall>
+                                                      : experts::kernel<Policy, kLarge>);
+}
+
 // Runs every lane's decoder, and puts each value where the MMA would take it to be.
 template <class Policy>
 void decode_on_host(const void* tile, float* values) {
@@ -101,6 +110,8 @@ Variant variant_of(int activation_terms) {
           .activation_terms = activation_terms,
           .fuses_heads = Policy::kFusesHeads,
           .kernel = find_kernel<Policy>,
+          .expert_kernel = find_expert_kernel<Policy>,
+          .slot_kernel = reinterpret_cast<const void*>(experts::slot_kernel<Policy>),
           .decode = decode_on_host<Policy>};
 }
 

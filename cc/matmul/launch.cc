@@ -15,23 +15,10 @@ namespace {
 bool tma_can_store(const Product& product) {
   const MatmulParams& p = product.params;
   if (product.variant.activation_terms > 1 || product.heads || product.listed_row_tiles) return false;
-  if (product.variant.traits.scales_sums()) return false;  // its kernels have no registers for that path
+  if (product.variant.traits.scales_sums()) return false;    // its kernels have no registers for that path
+  if (p.addend || p.glu == Glu::kClampedSilu) return false;  // too rare in dense layers for code of their own
   const uintptr_t bytes = uintptr_t(p.out.data) | uintptr_t(p.residual) | 2 * results_of(p.n, p.glu);
   return p.out.dtype == normalized_dtype(p.x.dtype) && bytes % 16 == 0;
-}
-
-// Launches what the matmul kernel does not do by itself, and returns what it is then to read.
-Floats prepare_activations(Queue& queue, const MatmulParams& p, int rows, const Scratch& scratch) {
-  Floats x = p.x;
-  if (p.norm.gain && p.source != ActivationSource::kNormalized) {
-    rms_norm(queue, rows, {.x = x, .norm = p.norm, .out = scratch.normalized, .k = p.k});
-    x = {scratch.normalized, normalized_dtype(x.dtype)};
-  }
-  if (p.two_terms && p.source != ActivationSource::kSplitIntoTerms) {
-    split_terms(queue, rows, {.x = x, .out = scratch.terms, .k = p.k});
-    x = {scratch.terms, Dtype::kBf16};
-  }
-  return x;
 }
 
 // A box of activations is half a chunk long, which is all that the swizzle spans.
@@ -56,6 +43,19 @@ wide::TensorMaps map_wide(const Queue& queue, const MatmulParams& p, const TileS
 }
 
 }  // namespace
+
+Floats prepare_activations(Queue& queue, const MatmulParams& p, int rows, const Scratch& scratch) {
+  Floats x = p.x;
+  if (p.norm.gain && p.source != ActivationSource::kNormalized) {
+    x = {scratch.normalized, normalized_dtype(x.dtype)};
+    rms_norm(queue, rows, {.x = p.x, .norm = p.norm, .out = x, .k = p.k});
+  }
+  if (p.two_terms && p.source != ActivationSource::kSplitIntoTerms) {
+    split_terms(queue, rows, {.x = x, .out = scratch.terms, .k = p.k});
+    x = {scratch.terms, Dtype::kBf16};
+  }
+  return x;
+}
 
 Problem problem_of(const Queue& queue, const Product& product) {
   const MatmulParams& p = product.params;

@@ -3,16 +3,17 @@
 
 #include <string>
 
+#include "matmul/float32.h"
+
 namespace jax_nvfp4 {
 namespace {
-
-constexpr int64_t kSlabRows = 32768;  // per launch: a grid's y stops at 65,535
 
 MatmulParams from_row(MatmulParams p, int64_t row) {
   const int64_t first_result = row * results_of(p.n, p.glu);
   p.x = p.x.from(row * p.k);
   p.residual = Floats{const_cast<void*>(p.residual), p.out.dtype}.from(first_result).data;
   p.out = p.out.from(first_result);
+  p.addend = p.addend.from(row * p.addend_pitch);
   return p;
 }
 
@@ -26,7 +27,16 @@ Heads from_row(Heads heads, int64_t row) {
   return heads;
 }
 
+int count_segments(const Variant& variant, const MatmulParams& p) {
+  return variant.traits.is_float32() ? 1 : jax_nvfp4::count_segments(p.n, p.k, variant.traits.tile_bytes);
+}
+
 void multiply(Queue& queue, const Product& product, int segments) {
+  if (product.variant.traits.is_float32()) {
+    MatmulParams p = product.params;
+    p.x = prepare_activations(queue, p, product.rows, product.scratch);
+    return multiply_float32(queue, product.rows, p);
+  }
   launch_plan(queue, product, choose_plan(problem_of(queue, product), queue.gpu, segments).value());
 }
 
@@ -43,6 +53,7 @@ void project_then_finish(Queue& queue, const Product& whole, int segments) {
     part.params.w = heads.w[first];
     part.params.n = heads.first_output[first + at_once] - first_output;
     part.params.bias = whole.params.bias.from(first_output);
+    part.params.addend = whole.params.addend.from(first_output);
     part.params.out = {out, Dtype::kF32};
     multiply(queue, part, segments);
     for (int projection = first; projection < first + at_once; ++projection) {
@@ -68,7 +79,7 @@ const Format& find_format(std::string_view name) {
 
 void matmul(Queue& queue, const Format& format, int64_t rows, const MatmulParams& p, const Scratch& scratch) {
   const Variant& variant = format.variant_for(p);
-  const int segments = count_segments(p.n, p.k, variant.traits.tile_bytes);
+  const int segments = count_segments(variant, p);
   for (int64_t row = 0; row < rows; row += kSlabRows) {
     const int count = std::min(rows - row, kSlabRows);
     multiply(queue, {.variant = variant, .rows = count, .params = from_row(p, row), .scratch = scratch},
@@ -79,7 +90,7 @@ void matmul(Queue& queue, const Format& format, int64_t rows, const MatmulParams
 void fused_qkv(Queue& queue, const Format& format, int64_t rows, const MatmulParams& p, const Heads& heads,
                const Scratch& scratch) {
   const Variant& variant = format.variant_for(p);
-  const int segments = count_segments(p.n, p.k, variant.traits.tile_bytes);
+  const int segments = count_segments(variant, p);
   for (int64_t row = 0; row < rows;) {
     const Heads own_heads = from_row(heads, row);
     Product product = {.variant = variant,
@@ -88,7 +99,8 @@ void fused_qkv(Queue& queue, const Format& format, int64_t rows, const MatmulPar
                        .scratch = scratch,
                        .heads = &own_heads};
     std::optional<Plan> fused;
-    if (variant.fuses_heads) fused = choose_plan(problem_of(queue, product), queue.gpu, segments);
+    if (variant.fuses_heads && !p.addend)
+      fused = choose_plan(problem_of(queue, product), queue.gpu, segments);
     if (fused) {
       launch_plan(queue, product, *fused);
     } else {

@@ -9,12 +9,18 @@
 
 namespace jax_nvfp4 {
 
+namespace experts {
+enum class Size : int;
+}
+
 // One format's kernels for one type of activations.
 struct Variant {
   FormatTraits traits;
-  int activation_terms;                             // 2 where the activations first become pairs of bfloat16
-  bool fuses_heads;                                 // whether it has kernels with `fused_qkv`'s epilogue
-  const void* (*kernel)(const Plan&, bool heads);   // null for a tiling that is not built
+  int activation_terms;                            // 2 where the activations first become pairs of bfloat16
+  bool fuses_heads;                                // whether it has kernels with `fused_qkv`'s epilogue
+  const void* (*kernel)(const Plan&, bool heads);  // null for a tiling that is not built
+  const void* (*expert_kernel)(experts::Size);
+  const void* slot_kernel;
   void (*decode)(const void* tile, float* values);  // the kernels' decoder, on the host: [16, 128]
 };
 
@@ -37,6 +43,8 @@ std::vector<Format> float_formats();
 std::vector<Format> k_quant_formats();
 std::vector<Format> small_block_formats();
 std::vector<Format> nonlinear_formats();
+
+constexpr int64_t kSlabRows = 32768;  // per launch: a grid's y stops at 65,535
 
 // `fused_qkv` without a fused kernel projects so many rows at a time.
 constexpr int kProjectedRows = 1024;
@@ -72,6 +80,9 @@ struct Product {
 };
 
 Problem problem_of(const Queue& queue, const Product& product);
+
+// Launches what the matmul kernel does not do by itself, and returns what it is then to read.
+Floats prepare_activations(Queue& queue, const MatmulParams& p, int rows, const Scratch& scratch);
 
 // The kernel of `plan`, after any that prepare its activations.
 void launch_plan(Queue& queue, const Product& product, const Plan& plan);

@@ -5,7 +5,10 @@
 // *inputs* (K) and *rows* (M). Where activations are split into two terms, M counts each term as a row.
 #pragma once
 
+#include <string_view>
+
 #include "device/arrays.h"
+#include "device/divisor.h"
 #include "rowwise/norm.h"
 
 namespace jax_nvfp4 {
@@ -19,10 +22,12 @@ struct Weight {
   const uint8_t* packed;  // [N / 64, K / 128, 4 tiles]
   const float* scale;     // the global scale: [1] or [n]
   bool scale_per_output;
+  int row_length;  // of a float32 weight, which is not tiled
 };
 
 // A gated linear unit makes one result of outputs 2i and 2i + 1: activation(first) * second.
-enum class Glu : uint8_t { kNone, kSilu };
+enum class Glu : uint8_t { kNone, kSilu, kGelu, kClampedSilu };
+constexpr std::string_view kGluNames[] = {"none", "silu", "gelu", "clamped_silu"};
 
 // How many results a number of outputs makes; or the result in which an output ends.
 constexpr int results_of(int outputs, Glu glu) { return glu == Glu::kNone ? outputs : outputs >> 1; }
@@ -38,12 +43,24 @@ struct MatmulParams {
   const void* residual;  // like `out`, or null. It excludes a GLU.
   int n, k;              // k is a multiple of 8
   Glu glu;
-  Norm norm;  // of `x`
+  Norm norm;         // of `x`
+  Floats addend;     // [rows, n], which joins the sums before a GLU
+  int addend_pitch;  // elements from one of its rows to the next
 
   // `launch_plan` sets the rest.
   bool two_terms;
   bool stores_pairs;  // whether a lane's two outputs are one aligned pair in `out`
   ActivationSource source;
+};
+
+// Which weight of a stack each slot of `expert_matmul` takes.
+struct Routing {
+  const int32_t* ids;  // [slots]
+  int slots, experts;
+  Divisor slots_per_input;  // that share a row of `x`
+  // Whether the ids, and any groups made of them, are complete when the kernel starts. If so, it fetches
+  // weights before it waits for the kernel before.
+  bool ids_are_ready;
 };
 
 // `fused_qkv`'s arrays of three are indexed by the *projection*.

@@ -21,6 +21,7 @@ struct FormatTraits {
 
   constexpr bool scales_sums() const { return scale_steps > 0; }
   constexpr bool is_unquantized() const { return code_bits == 16; }
+  constexpr bool is_float32() const { return code_bits == 32; }  // which has no tiles, and no plans
   // Whether the stored words are the MMA's operands, so that there is nothing to decode.
   constexpr bool is_verbatim() const { return is_unquantized() && weight_terms == 1; }
 

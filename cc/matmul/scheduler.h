@@ -27,7 +27,8 @@ struct Partition {
 // need only know a bound on the list's length, since the kernels skip empty entries.
 struct alignas(16) RowTile {
   int first, end;
-  int weight;  // its index in the stack
+  int weight;          // its index in the stack
+  bool shares_weight;  // with another listed tile
 
   constexpr bool empty() const { return first >= end; }
 };
@@ -82,6 +83,13 @@ struct TileScheduler {
     return {.row_tile = place.row_tile,
             .first_strip = (place.index_n * 2 + halves % 2) * cluster_n + rank_n * count,
             .strips = count};
+  }
+
+  // For a persistent kernel without clusters, over listed row tiles. Those have their own weights, so outputs
+  // go fastest, and the tiles in flight share their activations.
+  constexpr OutputTile tile_of_listed_item(int item) const {
+    const int row_tile = uint32_t(item) / clusters_n;
+    return tile_at(item - row_tile * clusters_n, row_tile);
   }
 
   struct Place {

@@ -28,6 +28,9 @@ class Destination {
 #pragma unroll
     for (float2& one : residual_) one = {kNoAddend, kNoAddend};
     if (p.residual) fetch_residual(p, static_cast<const uint8_t*>(p.residual) + offset);
+    if (p.addend) [[unlikely]] {
+      add_addend(p, p.addend.from(int64_t{result_row(p, row)} * p.addend_pitch + output));
+    }
     ptx::pin_pointer(first_);
     ptx::pin(row_bytes_);
     ptx::pin(rows_left_);
@@ -97,11 +100,25 @@ class Destination {
     }
   }
 
+  __device__ __forceinline__ void add_addend(const MatmulParams& p, Floats from) {
+    uint2 bits[kRows] = {};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const Floats row = from.from(int64_t{result_row(p, i / 2 * 8) + i % 2} * p.addend_pitch);
+      if (exists(p, i)) bits[i] = {fetch_one(row, 0), fetch_one(row, has_second_output_)};
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      residual_[i] = {__fadd_rn(residual_[i].x, widen_one(bits[i].x, from.dtype)),
+                      __fadd_rn(residual_[i].y, widen_one(bits[i].y, from.dtype))};
+    }
+  }
+
   uint8_t* first_;
   uint32_t row_bytes_;
   int rows_left_;  // from the lane's first to the tile's end
   bool has_second_output_;
-  float2 residual_[kRows];
+  float2 residual_[kRows];  // plus the addend
 };
 
 // Stores all of a warp's fragments. It takes a few at a time in a real loop, so that the code is there once.

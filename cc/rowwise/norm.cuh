@@ -37,6 +37,15 @@ struct Features {
   __device__ float squares() const { return __fadd_rn(add_squares(0, values[0]), add_squares(0, values[1])); }
 };
 
+// A whole warp calls this, once every piece has its sum.
+__device__ __forceinline__ float inverse_rms_of(const float* piece_sums, int pieces, const Norm& norm) {
+  const int lane = threadIdx.x % 32;
+  float sum = lane < pieces ? piece_sums[lane] : 0;
+#pragma unroll 1
+  for (int piece = 32 + lane; piece < pieces; piece += 32) sum = __fadd_rn(sum, piece_sums[piece]);
+  return ptx::rsqrt(fmaf(sum_over_lanes(sum), norm.inverse_features, norm.eps));
+}
+
 // All of `warps` warps call this, and meet once in `sync`. `piece_sums` is shared memory, with a float for
 // each piece. `destination(feature)` is where that feature and the next seven go, or null.
 template <class Destination, class Sync>
@@ -81,10 +90,7 @@ __device__ __forceinline__ void normalize_row(Floats x, const Norm& norm, int k,
   sync();
 
   // Every warp adds up all the pieces, which saves a second meeting.
-  float sum = lane < pieces ? piece_sums[lane] : 0;
-#pragma unroll 1
-  for (int piece = 32 + lane; piece < pieces; piece += 32) sum = __fadd_rn(sum, piece_sums[piece]);
-  const float inverse_rms = ptx::rsqrt(fmaf(sum_over_lanes(sum), norm.inverse_features, norm.eps));
+  const float inverse_rms = inverse_rms_of(piece_sums, pieces, norm);
 
   // Scale, round and store.
   const auto write = [&](uint4* to, const Features& input, const Features& gain) {

@@ -1,4 +1,4 @@
-// RMSNorm of activations, rounded to 16 bits for the tensor cores.
+// RMSNorm: of activations, rounded to 16 bits for the tensor cores; or as an operation of its own.
 #pragma once
 
 #include "device/arrays.h"
@@ -10,7 +10,7 @@ constexpr int kNormPiece = 32 * 8;     // features whose squares one warp adds u
 constexpr int kLongestNorm = 1 << 22;  // shared memory holds a sum for every piece
 
 struct Norm {
-  Floats gain;  // [k]; without it there is no norm
+  Floats gain;  // [k]. Without it a matmul has no norm, and `rms_norm` gains of one.
   float eps;
   float inverse_features;  // of the true number of features, which k may have been padded beyond
 };
@@ -20,8 +20,8 @@ constexpr Dtype normalized_dtype(Dtype x) { return x == Dtype::kF16 ? x : Dtype:
 struct RmsNormParams {
   Floats x;  // [rows, k]
   Norm norm;
-  void* out;  // [rows, k], of `normalized_dtype`
-  int k;      // a multiple of 8
+  Floats residual, out;  // [rows, k]
+  int k;
 };
 
 void rms_norm(Queue& queue, int rows, const RmsNormParams& p);

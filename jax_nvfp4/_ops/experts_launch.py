@@ -1,9 +1,13 @@
 """What `expert_matmul`'s kernels need besides its operands: options, scratch and padding."""
 
+import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._base import extension
 from jax_nvfp4._runtime.declaration import Launch
 from jax_nvfp4._weight.weight import QuantizedWeight
 
@@ -16,7 +20,7 @@ OPTIONS: dict[str, type] = {
     "shared_input": bool,
     "glu": str,
 }
-SCRATCH: tuple[str, ...] = ()
+SCRATCH = ("groups", "terms", "products")
 
 
 def launch(
@@ -41,4 +45,10 @@ def launch(
         "shared_input": x.ndim == ids.ndim,
         "glu": glu,
     }
-    return Launch(options, padding={"x": zeros})
+    slots = math.prod(ids.shape)
+    scratch = {"groups": jax.ShapeDtypeStruct((5 * slots + 1,), jnp.int32)}  # `group_words` in cc/experts/experts.h
+    if extension.load().activation_terms(w.format, x.dtype.name) == 2:
+        scratch["terms"] = jax.ShapeDtypeStruct((2 * math.prod(x.shape[:-1]), features + zeros), jnp.bfloat16)
+    if gates is not None or residual is not None:
+        scratch["products"] = jax.ShapeDtypeStruct((slots, n if glu == "none" else n // 2), jnp.float32)
+    return Launch(options, scratch, padding={"x": zeros})

@@ -26,6 +26,7 @@ void run_paged_attention(Step& step, Queue& queue) {
   p.positions = step.array<int32_t>("positions", {.count = sequences * p.queries, .types = {Buffer::kI32}});
   p.q = step.floats("q", {.count = tokens * heads * p.head_dim, .types = kAnyFloat, .vector = 4});
   p.q_scale = step.scalar("q_scale", /*optional=*/true);
+  p.sinks = step.floats("sinks", {.count = heads, .optional = true});
   p.out = step.floats("out", {.count = tokens * heads * p.head_dim, .vector = 2});
 
   // The cache.

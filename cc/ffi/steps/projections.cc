@@ -1,18 +1,17 @@
 // The steps that multiply by a packed weight.
-#include "ffi/step.h"
-#include "matmul/matmul.h"
+#include "ffi/steps/weights.h"
 
 namespace jax_nvfp4 {
 namespace {
 
 const std::string kProjectionNames[] = {"q", "k", "v"};
 
-// The activations and their norm, which both operations have.
+// The activations, their norm and the addend, which both operations have.
 MatmulParams read_activations(Step& step, int n, int64_t& rows) {
-  MatmulParams p = {.n = n, .k = step.integer("k", 8, kLargestSide)};
-  step.require(p.k % 8 == 0, "k must be padded to a multiple of 8");
-  step.require(int64_t{p.n} * p.k <= kLargestWeight, "the weight has more than 2^38 elements");
+  MatmulParams p = read_sides(step, n);
   rows = step.rows("x", p.k);
+  p.addend = step.floats("addend", {.count = rows * n, .optional = true});
+  p.addend_pitch = n;
   p.x = step.floats("x", {.count = rows * p.k, .vector = 8});
   if (step.has_buffer("norm")) {
     p.norm = {.gain = step.floats("norm", {.count = p.k, .vector = 4}),
@@ -22,33 +21,12 @@ MatmulParams read_activations(Step& step, int n, int64_t& rows) {
   return p;
 }
 
-// The kernel reads `scale_vector` outputs' scales at once.
-Weight read_weight(Step& step, const std::string& prefix, const Variant& variant, int n, int k,
-                   int scale_vector) {
-  const int64_t tiles = int64_t{ceil_div(n, kBlockN)} * ceil_div(k, kChunkK) * kTilesPerBlock;
-  const int64_t words = tiles * variant.traits.tile_bytes / 4;
-  const bool per_output = step.buffer(prefix + "scale").count > 1;
-  return {.packed =
-              step.array<uint8_t>(prefix + "packed", {.count = words, .types = {Buffer::kU32}, .vector = 4}),
-          .scale = step.array<float>(prefix + "scale", {.count = per_output ? n : 1,
-                                                        .types = {Buffer::kF32},
-                                                        .vector = per_output ? scale_vector : 1}),
-          .scale_per_output = per_output};
-}
-
 Scratch read_scratch(Step& step, const Variant& variant, const MatmulParams& p, int64_t rows) {
   const auto halves = [&](std::string_view name, int64_t count) {
     return step.array<void>(name, {.count = count, .types = {Buffer::kBf16}, .vector = 8});
   };
   return {.normalized = p.norm.gain ? halves("normalized", rows * p.k) : nullptr,
           .terms = variant.activation_terms == 2 ? halves("terms", 2 * rows * p.k) : nullptr};
-}
-
-Glu read_glu(Step& step) {
-  const std::string_view name = step.text("glu");
-  if (name == "silu") return Glu::kSilu;
-  if (name != "none") step.fail("glu is '" + std::string(name) + "'; it must be 'none' or 'silu'");
-  return Glu::kNone;
 }
 
 // All but the weights.
@@ -102,12 +80,14 @@ void read_head_weights(Step& step, const Variant& variant, int k, Heads& heads) 
     Weight& w = heads.w[projection];
     if (heads.joined) {
       const int first = heads.first_output[projection];
-      w = read_weight(step, "", variant, heads.first_output[3], k, 4);
-      w.packed += int64_t{first / kTileN} * ceil_div(k, kChunkK) * variant.traits.tile_bytes;
+      w = read_weight(step, "", variant, {.n = heads.first_output[3], .k = k, .scale_vector = 4});
+      w.packed += variant.traits.is_float32()
+                      ? int64_t{first} * w.row_length * sizeof(float)
+                      : int64_t{first / kTileN} * ceil_div(k, kChunkK) * variant.traits.tile_bytes;
       if (w.scale_per_output) w.scale += first;
     } else {
-      w = read_weight(step, "w" + kProjectionNames[projection] + "_", variant, heads.outputs_of(projection),
-                      k, 4);
+      w = read_weight(step, "w" + kProjectionNames[projection] + "_", variant,
+                      {.n = heads.outputs_of(projection), .k = k, .scale_vector = 4});
     }
   }
 }
@@ -119,11 +99,9 @@ void run_matmul(Step& step, Queue& queue) {
   MatmulParams p = read_activations(step, step.integer("n", 1, kLargestSide), rows);
   const Format& format = find_format(step.text("format"));
   const Variant& variant = format.variant_for(p);
-  p.w = read_weight(step, "", variant, p.n, p.k, 1);
+  p.w = read_weight(step, "", variant, {.n = p.n, .k = p.k});
   p.bias = step.floats("bias", {.count = p.n, .optional = true});
-  p.glu = read_glu(step);
-  step.require(p.glu == Glu::kNone || (p.n % 2 == 0 && !step.has_buffer("residual")),
-               "a GLU needs an even n, and no residual");
+  p.glu = read_glu(step, p.n);
 
   const int64_t count = rows * results_of(p.n, p.glu);
   const int vector = p.glu == Glu::kNone && p.n % 2 == 0 ? 2 : 1;

@@ -1,5 +1,6 @@
 #include "ffi/step.h"
 #include "rowwise/logsumexp.h"
+#include "rowwise/norm.h"
 
 namespace jax_nvfp4 {
 
@@ -10,6 +11,19 @@ void run_logsumexp(Step& step, Queue& queue) {
             {.x = step.array<float>("x", {.count = rows * length, .types = {Buffer::kF32}}),
              .out = step.array<float>("out", {.count = rows, .types = {Buffer::kF32}}),
              .length = length});
+}
+
+void run_rms_norm(Step& step, Queue& queue) {
+  const int features = step.integer("features", 1, kLongestNorm), vector = features % 8 ? 1 : 8;
+  const int64_t rows = step.rows("x", features, INT32_MAX), count = rows * features;
+  rms_norm(queue, rows,
+           {.x = step.floats("x", {.count = count, .vector = vector}),
+            .norm = {.gain = step.floats("gain", {.count = features, .vector = vector, .optional = true}),
+                     .eps = step.real("eps"),
+                     .inverse_features = 1.0f / features},
+            .residual = step.floats("residual", {.count = count, .optional = true}),
+            .out = step.floats("out", {.count = count, .vector = vector}),
+            .k = features});
 }
 
 }  // namespace jax_nvfp4

@@ -34,10 +34,15 @@ __device__ __forceinline__ void for_rows_of_box(uint32_t box, const FragC (&sums
 template <class Type, int Fragments>
 __device__ __forceinline__ void write_box(const MatmulParams& p, const Epilogue& epilogue, uint32_t box,
                                           const FragC (&sums)[Fragments]) {
-  if (p.glu != Glu::kNone) {
+  const auto write_gated = [&](Glu glu) {
     for_rows_of_box<64>(box, sums, [&](uint8_t* to, float2 pair) {
-      *reinterpret_cast<uint16_t*>(to) = round_to<Type>(epilogue.apply(pair, Glu::kSilu, nullptr).x, 0);
+      *reinterpret_cast<uint16_t*>(to) = round_to<Type>(epilogue.apply(pair, glu, nullptr).x, 0);
     });
+  };
+  if (p.glu == Glu::kSilu) {
+    write_gated(Glu::kSilu);
+  } else if (p.glu == Glu::kGelu) {
+    write_gated(Glu::kGelu);
   } else if (p.residual) {
     for_rows_of_box<128>(box, sums, [&](uint8_t* to, float2 pair) {
       uint32_t& word = *reinterpret_cast<uint32_t*>(to);

@@ -15,6 +15,7 @@
 #include "device/ptx_hopper.cuh"
 #include "matmul/portable/main_loop.cuh"
 #include "matmul/portable/multistage_plan.h"
+#include "matmul/running_total.cuh"
 #include "matmul/store.cuh"
 #include "matmul/weights.cuh"
 
@@ -101,31 +102,6 @@ class Loader {
   uint32_t in_strip_, weights_offset_, rows_offset_;
   int turns_;  // in which this lane's row exists
   int inputs_left_;
-};
-
-// The running total over a pipeline's segments. It is used only where a segment ends, so it usually lives in
-// local memory, and leaves the registers to more sums or more warps. Short segments would rather have it in
-// registers.
-template <int Tiles, int Fragments, bool InRegisters>
-class RunningTotal {
- public:
-  __device__ __forceinline__ void save(const FragC (&sums)[Tiles][Fragments]) {
-#pragma unroll
-    for (int i = 0; i < Tiles * Fragments; ++i) at(i) = sums[i / Fragments][i % Fragments];
-  }
-  __device__ __forceinline__ void add_to(FragC (&sums)[Tiles][Fragments]) {
-#pragma unroll
-    for (int i = 0; i < Tiles * Fragments; ++i) {
-      FragC& own = sums[i / Fragments][i % Fragments];
-      own = add(at(i), own);
-    }
-  }
-
- private:
-  // The lane's warp along x is always zero. The compiler does not know that, and registers cannot be indexed.
-  __device__ FragC& at(int i) { return fragments_[InRegisters ? i : i + threadIdx.x / 32]; }
-
-  FragC fragments_[Tiles * Fragments];
 };
 
 // How pipelines that work side by side meet, and read each other's sums.

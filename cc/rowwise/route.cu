@@ -1,0 +1,101 @@
+#include "device/arrays.cuh"
+#include "device/pdl.cuh"
+#include "geometry.h"
+#include "rowwise/route.h"
+
+namespace jax_nvfp4 {
+namespace {
+
+constexpr int kWarps = 4;
+
+// Keys are unsigned integers in the order of their logits. No logit has the key 0.
+constexpr uint32_t kSign = 0x80000000, kNanKey = 0xFFFFFFFF;
+
+__device__ __forceinline__ uint32_t key_of(float logit) {
+  const uint32_t bits = bit_cast<uint32_t>(__fadd_rn(logit, 0));  // which makes -0 into +0
+  if (isnan(logit)) return kNanKey;
+  return bits & kSign ? ~bits : bits | kSign;
+}
+
+__device__ __forceinline__ float logit_of(uint32_t key) {
+  return bit_cast<float>(key & kSign ? key ^ kSign : ~key);
+}
+
+// A warp per row. Each lane keeps its first `Held` keys in registers, and reads any others again in each
+// round.
+template <int Held>
+__global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const RouteParams p) {
+  trigger_next_kernel(pdl);
+  wait_for_previous_kernel();
+  const int64_t row = blockIdx.x * kWarps + threadIdx.y;
+  if (row >= p.rows) return;
+  const int lane = threadIdx.x;
+  const Floats logits = p.logits.from(row * p.experts);
+  int32_t* const ids = p.ids + row * p.top_k;
+  float* const gates = p.gates + row * p.top_k;
+
+  uint32_t held[Held];
+#pragma unroll
+  for (int i = 0; i < Held; ++i) held[i] = fetch_one(logits, min(32 * i + lane, p.experts - 1));
+#pragma unroll
+  for (int i = 0; i < Held; ++i)
+    held[i] = 32 * i + lane < p.experts ? key_of(widen_one(held[i], logits.dtype)) : 0;
+  const auto for_keys = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < Held; ++i) visit(held[i], 32 * i + lane);
+#pragma unroll 1
+    for (int id = 32 * Held + lane; id < p.experts; id += 32) visit(key_of(load_one(logits, id)), id);
+  };
+
+  // Each round takes the best of those that come after the last choice. Lane j keeps round j's key; from the
+  // 33rd round on, the gates' own memory does.
+  uint32_t chosen_key = kNanKey, first_key = 0, own_key = 0;
+  int chosen = -1;
+#pragma unroll 1
+  for (int round = 0; round < p.top_k; ++round) {
+    uint32_t best_key = 0, best = 0;
+    for_keys([&](uint32_t key, int id) {
+      const bool is_left = key < chosen_key || (key == chosen_key && id > chosen);
+      if (is_left && key > best_key) {
+        best_key = key;
+        best = id;
+      }
+    });
+    chosen_key = __reduce_max_sync(ptx::kAllLanes, best_key);
+    chosen = __reduce_min_sync(ptx::kAllLanes, best_key == chosen_key ? best : UINT32_MAX);
+    if (round == 0) first_key = chosen_key;
+    if (round == lane) own_key = chosen_key;
+    if (round % 32 == lane) {
+      ids[round] = chosen;
+      if (round >= 32) gates[round] = logit_of(chosen_key);
+    }
+  }
+
+  // The softmax.
+  const auto exponential = [&](float logit) { return expf(__fsub_rn(logit, logit_of(first_key))); };
+  const float own = lane < p.top_k ? exponential(logit_of(own_key)) : 0;
+  float sum = 0;
+  if (p.normalize) {
+    sum = own;
+    for (int round = 32 + lane; round < p.top_k; round += 32) sum = __fadd_rn(sum, exponential(gates[round]));
+  } else {
+    for_keys([&](uint32_t key, int) { sum = __fadd_rn(sum, key ? exponential(logit_of(key)) : 0); });
+  }
+  sum = sum_over_lanes(sum);
+  if (lane < p.top_k) gates[lane] = __fdiv_rn(own, sum);
+  for (int round = 32 + lane; round < p.top_k; round += 32)
+    gates[round] = __fdiv_rn(exponential(gates[round]), sum);
+  flush_writes(pdl);
+}
+
+}  // namespace
+
+void route(Queue& queue, const RouteParams& p) {
+  if (p.rows == 0) return;
+  const auto kernel = p.experts <= 32    ? route_kernel<1>
+                      : p.experts <= 128 ? route_kernel<4>
+                                         : route_kernel<8>;
+  queue.add("route", kernel, {.grid = dim3(ceil_div(p.rows, kWarps)), .block = dim3(32, kWarps)}, p);
+}
+
+}  // namespace jax_nvfp4
