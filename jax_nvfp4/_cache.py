@@ -20,7 +20,7 @@ def _check_shape(what: str, shape: tuple[int, ...]) -> None:
         ("pages", pages, pages >= 1, "at least 1"),
         ("page_size", page_size, page_size >= 16 and page_size & (page_size - 1) == 0, "a power of two from 16"),
         ("kv_heads", kv_heads, kv_heads >= 1, "at least 1"),
-        ("head_dim", head_dim, head_dim in (64, 128, 256), "64, 128 or 256"),
+        ("head_dim", head_dim, head_dim in (64, 128, 256, 512), "64, 128, 256 or 512"),
         ("pages * page_size", pages * page_size, pages * page_size < 2**31, "less than 2**31"),
     ):
         if not fits:

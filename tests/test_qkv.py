@@ -310,7 +310,7 @@ def test_mistakes_fail_at_trace_time(changes, message):
         ((0, 16, 1, 64), "pages is 0"),
         ((1, 8, 1, 64), "page_size is 8; it must be a power of two from 16"),
         ((1, 48, 1, 64), "page_size is 48"),
-        ((1, 16, 1, 96), "head_dim is 96; it must be 64, 128 or 256"),
+        ((1, 16, 1, 96), "head_dim is 96; it must be 64, 128, 256 or 512"),
         ((1.5, 16, 1, 64), "must be integers"),
         ((2**27, 16, 1, 64), r"less than 2\*\*31"),
         ((1, 16, 1, 64, "float32"), "dtype is float32"),

@@ -23,12 +23,13 @@ _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context
 @dataclasses.dataclass(frozen=True)
 class _Spec:
     softmax_scale: float
+    soft_cap: float | None
     window: int
     out_dtype: np.dtype
 
 
 def _contract(
-    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, q_scale: Any = None, sinks: Any = None
+    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, **optional: Any
 ) -> list[jax.ShapeDtypeStruct]:
     """Under `vmap` there are several axes of sequences."""
     _cache.check_leaves("paged_attention", cache)
@@ -39,7 +40,8 @@ def _contract(
             f"paged_attention: q has {q.shape[-2]} heads of {q.shape[-1]}, but the cache has {kv_heads} of {head_dim}; "
             f"q must have a multiple of {kv_heads} heads, of the same size"
         )
-    checks.floats("paged_attention: sinks", sinks, q.shape[-2:-1], "one per head of q")
+    checks.floats("paged_attention: sinks", optional.get("sinks"), q.shape[-2:-1], "one per head of q")
+    checks.floats("paged_attention: gate", optional.get("gate"), q.shape, "that of q")
     if positions.shape != q.shape[:-2]:
         raise ValueError(
             f"paged_attention: positions has shape {positions.shape}; it must be {q.shape[:-2]}, one per query"
@@ -75,6 +77,7 @@ def _reference(
     positions: jax.Array,
     q_scale: jax.Array | float = 1.0,
     sinks: jax.Array | None = None,
+    gate: jax.Array | None = None,
 ) -> list[jax.Array]:
     """In the einsums, s is a query, t a token of the context, h a KV head, g one of its Q heads, and d a feature."""
     keys, values = _contexts(cache, page_table)
@@ -85,7 +88,10 @@ def _reference(
     positions = positions[..., None, None, None]
     age = positions - jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
     visible = (age >= 0) & (age < spec.window)
-    logits = jnp.where(visible, scores * (spec.softmax_scale * cache.k_scale * q_scale), -jnp.inf)
+    logits = scores * (spec.softmax_scale * cache.k_scale * q_scale)
+    if spec.soft_cap is not None:
+        logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
+    logits = jnp.where(visible, logits, -jnp.inf)
     if sinks is not None:  # one more logit, which has no value
         sinks = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (*logits.shape[:-1], 1))
         logits = jnp.concatenate([logits, sinks], axis=-1)
@@ -93,6 +99,8 @@ def _reference(
     out = jnp.einsum("...shgt,...thd->...shgd", weights, values, precision=jax.lax.Precision.HIGHEST)
 
     out = jnp.where(positions >= length, jnp.nan, out * cache.v_scale)  # past the table
+    if gate is not None:
+        out *= jax.nn.sigmoid(gate.astype(jnp.float32)).reshape(out.shape)
     out = jnp.where(positions < 0, 0, out)  # padding
     return [out.reshape(q.shape).astype(spec.out_dtype)]
 
@@ -111,6 +119,8 @@ def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any)
         "softmax_scale": spec.softmax_scale,
         "window": spec.window,
     }
+    if spec.soft_cap is not None:
+        options["soft_cap"] = spec.soft_cap
     is_decode = isinstance(queries, int) and (queries <= 1 or queries * group <= _FEW_ROWS)
     if not is_decode:
         return Launch(options)
@@ -135,6 +145,7 @@ _ATTENTION = Operation(
         "positions": Buffer(Access.EARLY, rows=True),
         "q_scale": Buffer(Access.EARLY),
         "sinks": Buffer(Access.EARLY),
+        "gate": Buffer(Access.AWAITED, rows=True),
     },
     options={
         "head_dim": int,
@@ -143,6 +154,7 @@ _ATTENTION = Operation(
         "table_width": int,
         "page_shift": int,
         "softmax_scale": float,
+        "soft_cap": float,
         "window": int,
     },
     scratch=("partials",),
@@ -169,6 +181,7 @@ def _on_mesh(
         positions=meshes.Placed(operands["positions"], meshes.spec(sequences, queries)),
         q_scale=meshes.Placed(operands.get("q_scale"), meshes.spec()),
         sinks=meshes.Placed(operands.get("sinks"), meshes.spec(heads)),
+        gate=meshes.Placed(operands.get("gate"), meshes.spec(sequences, queries, heads)),
     )
 
 
@@ -194,6 +207,8 @@ def paged_attention(
     q_scale: ArrayLike | None = None,
     window: int | None = None,
     sinks: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    gate: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -211,6 +226,8 @@ def paged_attention(
       q_scale: what `fused_qkv` divided an E4M3 `q` by.
       window: a query reads only this many positions, its own included.
       sinks: `[q_heads]`. A head's `exp(sink)` joins its softmax's denominator, with no scale. `-inf` is no sink.
+      soft_cap: each scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`. Sinks are not capped.
+      gate: an array of `q`'s shape. The result is multiplied by its sigmoid before it is rounded.
       out_dtype: bfloat16, float16 or float32; by default `q`'s, or bfloat16 if that is E4M3.
       implementation: as in `matmul`.
 
@@ -234,13 +251,14 @@ def paged_attention(
     default = cache.k.shape[-1] ** -0.5
     spec = _Spec(
         checks.positive("paged_attention: softmax_scale", default if softmax_scale is None else softmax_scale),
+        None if soft_cap is None else checks.positive("paged_attention: soft_cap", soft_cap),
         _window(window),
         checks.dtype("paged_attention: out_dtype", out_dtype, checks.FLOATS),
     )
     page_table = checks.indices("paged_attention: page_table", page_table, [jnp.int32])
     positions = checks.indices("paged_attention: positions", positions, [jnp.int32])
     operands = checks.operands(
-        "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, sinks=sinks
+        "paged_attention", q=q, page_table=page_table, positions=positions, q_scale=q_scale, sinks=sinks, gate=gate
     )
     if (mesh := meshes.explicit("paged_attention", operands, cache)) is not None:
         return _on_mesh(mesh, spec, implementation, cache, **operands)

@@ -29,6 +29,7 @@ from jax_nvfp4._weight.weight import (
 )
 
 _LARGEST_E4M3 = 448
+_HEAD_NORMS = ("q_norm", "k_norm", "v_norm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class _Spec:
     q_heads: int
     q_dtype: np.dtype
     eps: float
+    head_norms: tuple[str, ...]
+    """Those of `_HEAD_NORMS` that apply. One that has gains is an operand too."""
 
     def widths(self, cache: PagedKVCache) -> list[int]:
         """The outputs of Q, K and V."""
@@ -49,6 +52,15 @@ def _split(array: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
 
 def _weights(operands: dict[str, Any]) -> Sequence[QuantizedWeight]:
     return [operands["joined"]] if "joined" in operands else operands["separate"]
+
+
+def _check_rope(cos: Any, sin: Any, rows: tuple[int, ...], head_dim: int) -> None:
+    if cos.ndim == 0 or cos.shape[:-1] != rows or cos.shape[-1] not in range(4, head_dim // 2 + 1, 4):
+        raise ValueError(
+            f"fused_qkv: rope's cos has shape {cos.shape}; it must be {(*rows, head_dim // 2)}, head_dim / 2 for each "
+            "row of x, or end in a smaller multiple of 4 to turn a part of each head"
+        )
+    checks.floats("fused_qkv: rope's sin", sin, cos.shape, "that of cos")
 
 
 def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> list[jax.ShapeDtypeStruct]:
@@ -65,18 +77,18 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     checks.dtype("fused_qkv: slots", slots.dtype, [jnp.int32, jnp.int64])
     if slots.shape != rows:
         raise ValueError(f"fused_qkv: slots has shape {slots.shape}; it must be {rows}, one per row of x")
-    for name in ("q_norm", "k_norm"):
+    for name in _HEAD_NORMS:
         checks.floats(f"fused_qkv: {name}", operands.get(name), (head_dim,), "the cache's head_dim")
-    for name, table in zip(("cos", "sin"), operands.get("rope", ()), strict=False):
-        checks.floats(f"fused_qkv: rope's {name}", table, (*rows, head_dim // 2), "head_dim / 2 for each row of x")
+    if "rope" in operands:
+        _check_rope(*operands["rope"], rows, head_dim)
     pages = jax.ShapeDtypeStruct(cache.k.shape, cache.k.dtype)
     return [jax.ShapeDtypeStruct((*rows, spec.q_heads, head_dim), spec.q_dtype), pages, pages]
 
 
 def _rotated(heads: jax.Array, rope: Sequence[jax.Array]) -> jax.Array:
     cos, sin = (table[..., None, :] for table in rope)
-    low, high = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    low, high, unturned = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, unturned], axis=-1)
 
 
 def _rounded(heads: jax.Array, scale: ArrayLike, dtype: np.dtype) -> jax.Array:
@@ -101,11 +113,11 @@ def _reference(spec: _Spec, cache: PagedKVCache, slots: jax.Array, **operands: A
     else:
         projected = operands["projected"]
     head_dim = cache.k.shape[-1]
-    q, k, v = (flat.reshape(*slots.shape, flat.shape[-1] // head_dim, head_dim) for flat in projected)
-    if "q_norm" in operands:
-        q = rms_norm(q, operands["q_norm"], spec.eps)
-    if "k_norm" in operands:
-        k = rms_norm(k, operands["k_norm"], spec.eps)
+    by_head = (flat.reshape(*slots.shape, flat.shape[-1] // head_dim, head_dim) for flat in projected)
+    q, k, v = (
+        rms_norm(heads, operands.get(name), spec.eps) if name in spec.head_norms else heads
+        for name, heads in zip(_HEAD_NORMS, by_head, strict=True)
+    )
     if "rope" in operands:
         q, k = _rotated(q, operands["rope"]), _rotated(k, operands["rope"])
     return [
@@ -118,6 +130,9 @@ def _reference(spec: _Spec, cache: PagedKVCache, slots: jax.Array, **operands: A
 def _launch(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> Launch:
     *_, kv_heads, head_dim = cache.k.shape
     options = {"q_heads": spec.q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "eps": spec.eps}
+    options |= {f"has_{name}": name in spec.head_norms for name in _HEAD_NORMS}
+    if "rope" in operands:
+        options["angles"] = operands["rope"][0].shape[-1]
     if "x" not in operands:
         return Launch(options)
     product = projection.launch(operands["x"], _weights(operands)[0].format, operands.get("norm"), spec.eps)
@@ -145,13 +160,20 @@ _FUSED_QKV = Operation(
             "v_scale": Buffer(Access.EARLY),
         },
         "slots": Buffer(Access.EARLY),
-        "q_norm": Buffer(Access.EARLY),
-        "k_norm": Buffer(Access.EARLY),
+        **dict.fromkeys(_HEAD_NORMS, Buffer(Access.EARLY)),
         "rope": {"cos": Buffer(Access.EARLY), "sin": Buffer(Access.EARLY)},
         "q_scale": Buffer(Access.EARLY),
     },
     results=("q_out", "k_out", "v_out"),
-    options={**projection.OPTIONS, "q_heads": int, "kv_heads": int, "head_dim": int, "eps": float},
+    options={
+        **projection.OPTIONS,
+        **{f"has_{name}": bool for name in _HEAD_NORMS},
+        "q_heads": int,
+        "kv_heads": int,
+        "head_dim": int,
+        "angles": int,
+        "eps": float,
+    },
     scratch=(*projection.SCRATCH, "projected"),
     contract=_contract,
     reference=_reference,
@@ -291,8 +313,9 @@ def fused_qkv(
     cache: PagedKVCache,
     slots: ArrayLike,
     *,
-    q_norm: ArrayLike | None = None,
-    k_norm: ArrayLike | None = None,
+    q_norm: ArrayLike | bool | None = None,
+    k_norm: ArrayLike | bool | None = None,
+    v_norm: ArrayLike | bool | None = None,
     eps: float = 1e-6,
     rope: tuple[ArrayLike, ArrayLike] | None = None,
     bias: ArrayLike | None = None,
@@ -301,17 +324,21 @@ def fused_qkv(
     norm: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> tuple[jax.Array, PagedKVCache]:
-    """Projects `x` to Q, K and V, normalizes and rotates Q and K, and stores K and V. Only the results are rounded.
+    """Projects `x` to Q, K and V, normalizes the heads, rotates Q and K, and stores K and V.
+
+    Only the results are rounded.
 
     Args:
       x: bfloat16, float16 or float32 `[..., K]`.
-      w: a weight whose outputs are the Q heads, the K heads and the V heads; or a tuple `(wq, wk, wv)`.
+      w: a weight whose outputs are the Q heads, the K heads and the V heads; or a tuple `(wq, wk, wv)`. Where V
+        comes from K's projection, give K's weight for both.
       cache: it gets K and V over its scales, which saturate at 448 in E4M3.
       slots: int32 or int64 `[...]`: each row's `page * page_size + offset`. A row whose slot is negative or past the
         cache stores nothing. If two rows have one slot, what it then holds is undefined.
-      q_norm, k_norm: gains `[head_dim]`, for RMSNorm of each head.
+      q_norm, k_norm, v_norm: gains `[head_dim]`, for RMSNorm of each head; or `True`, for one without gains.
       eps: what every norm here adds to the mean square.
-      rope: `(cos, sin)`, each `[..., head_dim/2]`. Feature `i` turns with feature `i + head_dim/2`.
+      rope: `(cos, sin)`, each `[..., n]`. Feature `i < n` of a head turns with feature `i + n`. `n` is `head_dim / 2`,
+        or a smaller multiple of 4, which leaves the features from `2 * n` on as they are.
       bias: `[N]`, for all the outputs.
       addend: `[..., N]`, added after `bias` and before the heads' norms and RoPE, as a LoRA term must be.
       q_scale: a scalar. With it, Q comes back as the E4M3 of `q / q_scale`.
@@ -330,12 +357,15 @@ def fused_qkv(
     if q_scale is not None:
         operands["q_scale"] = checks.scale("fused_qkv: q_scale", q_scale)
     q_dtype = np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn)
-    spec = _Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps))
+    norms = zip(_HEAD_NORMS, (q_norm, k_norm, v_norm), strict=True)
+    head_norms = {name: value for name, value in norms if value is not None and value is not False}
+    gains = {name: value for name, value in head_norms.items() if value is not True}
+    spec = _Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps), tuple(head_norms))
 
     k, n = weights[0].shape[0], sum(spec.widths(operands["cache"]))
     check_activations("fused_qkv", x, (k, n))
     slots = checks.indices("fused_qkv: slots", slots, [jnp.int32, jnp.int64])
-    operands |= checks.operands("fused_qkv", slots=slots, norm=norm, q_norm=q_norm, k_norm=k_norm)
+    operands |= checks.operands("fused_qkv", slots=slots, norm=norm, **gains)
     added = checks.operands("fused_qkv", bias=bias, addend=addend)
     projection.check_inputs("fused_qkv", x, operands.get("norm"), added.get("bias"), added.get("addend"), k, n)
 
