@@ -5,9 +5,11 @@ import typing as _typing
 
 from jax_nvfp4 import _startup as _startup  # before anything imports JAX
 from jax_nvfp4._cache import PagedKVCache
+from jax_nvfp4._delta_state import DeltaState
 from jax_nvfp4._formats.swizzle import swizzle_scales, unswizzle_scales
 from jax_nvfp4._io import load_weights, save_weights
 from jax_nvfp4._ops.attention import paged_attention
+from jax_nvfp4._ops.delta import gated_delta_rule
 from jax_nvfp4._ops.experts import expert_matmul
 from jax_nvfp4._ops.gemv import nvfp4_gemv
 from jax_nvfp4._ops.matmul import matmul
@@ -27,6 +29,7 @@ from jax_nvfp4._weight.shard import shard
 __version__ = "0.2.0.dev0"  # the build reads it from here
 
 __all__ = [
+    "DeltaState",
     "PagedKVCache",
     "QuantizedWeight",
     "chain",
@@ -38,6 +41,7 @@ __all__ = [
     "from_gguf",
     "from_nvfp4",
     "fused_qkv",
+    "gated_delta_rule",
     "interleave",
     "load_weights",
     "log_softmax",
