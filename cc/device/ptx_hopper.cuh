@@ -45,6 +45,10 @@ __device__ __forceinline__ void tma_load_bytes(uint32_t to, const void* from, ui
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_l2_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "attention/attention.h"
+#include "delta/delta.h"
 #include "experts/experts.h"
 #include "ffi/call.h"
 #include "gemv/gemv.h"
@@ -49,6 +50,7 @@ class Wiring {
     if (const auto* p = launch.argument<MatmulParams>()) describe_matmul(*p, launch);
     if (const auto* p = launch.argument<Heads>()) describe_heads(*p, launch.argument<Projected>());
     if (const auto* p = launch.argument<AttentionParams>()) describe_attention(*p);
+    if (const auto* p = launch.argument<delta::Params>()) describe_delta(*p);
     describe_experts(launch);
     if (const auto* p = launch.argument<RmsNormParams>()) {
       reads_early({{"gain", p->norm.gain.data}});
@@ -144,6 +146,35 @@ class Wiring {
     } else {
       writes({{"partials", p.partials}});
     }
+  }
+
+  void describe_delta(const delta::Params& p) {
+    const bool is_decode = record_.kernel == "delta_decode";
+    const auto is = [&](const char* kernel) { return record_.kernel == kernel; };
+    reads_early({{"slots", p.slots}, {"starts", p.starts}, {"lengths", p.lengths}});
+    if (is_decode || is("delta_mix")) {
+      reads_early({{"conv", p.conv.data},
+                   {"a_log", p.a_log.data},
+                   {"dt_bias", p.dt_bias.data},
+                   {"save_slots", p.save_slots}});
+      reads(
+          {{"qkv", p.qkv.first.data}, {"a", p.a.first.data}, {"b", p.b.first.data}, {"history", p.history}});
+    }
+    if (is_decode || is("delta_scan")) {
+      reads({{"recurrent", p.recurrent}});
+      writes({{"recurrent", p.recurrent}});
+    }
+    if (is_decode || is("delta_finish")) {
+      reads_early({{"norm", p.norm.data}, {"save_slots", p.save_slots}});
+      reads({{"qkv", p.qkv.first.data}, {"z", p.z.first.data}});
+      writes({{"out", p.out.data}, {"history", p.history}});
+    }
+    if (is("delta_mix")) writes({{"mixed", p.mixed}, {"gates", p.gates}, {"carried", p.carried}});
+    if (is("delta_scan")) {
+      reads({{"mixed", p.mixed}, {"gates", p.gates}});
+      writes({{"mixed", p.mixed}});
+    }
+    if (is("delta_finish")) reads({{"mixed", p.mixed}, {"carried", p.carried}});
   }
 
   void reads_early(Named pointers) { locate(pointers, record_.reads_early); }

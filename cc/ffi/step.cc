@@ -14,6 +14,7 @@ const std::map<std::string_view, void (*)(Step&, Queue&)> kOperations = {
     {"rms_norm", run_rms_norm},
     {"route", run_route},
     {"expert_matmul", run_expert_matmul},
+    {"gated_delta_rule", run_gated_delta_rule},
 };
 
 // As in "option 'k'".

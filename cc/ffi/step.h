@@ -106,6 +106,7 @@ void run_logsumexp(Step& step, Queue& queue);
 void run_rms_norm(Step& step, Queue& queue);
 void run_route(Step& step, Queue& queue);
 void run_expert_matmul(Step& step, Queue& queue);
+void run_gated_delta_rule(Step& step, Queue& queue);
 
 // The option `head_dim`, if the kernels are built for it.
 int read_head_dim(Step& step);

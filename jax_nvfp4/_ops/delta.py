@@ -13,7 +13,7 @@ from jax_nvfp4 import _delta_state
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._delta_state import HEAD_DIM, TAPS, DeltaState
 from jax_nvfp4._ops.delta_reference import Spec, reference, widths
-from jax_nvfp4._runtime.declaration import Access, Buffer
+from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._runtime.operation import Operation
 
 _NAME = "gated_delta_rule"
@@ -40,6 +40,20 @@ def _contract(spec: Spec, qkv: Any, state: DeltaState, **operands: Any) -> list[
     return [jax.ShapeDtypeStruct((*rows, features["z"]), spec.out_dtype), *pools]
 
 
+def _launch(spec: Spec, qkv: Any, state: DeltaState, **_: Any) -> Launch:
+    key_heads, value_heads = _delta_state.heads(state)
+    options = {"key_heads": key_heads, "value_heads": value_heads, "tiled_heads": spec.tiled_heads, "eps": spec.eps}
+    (sequences, tokens), channels = qkv.shape[:2], state.conv.shape[2]
+    if isinstance(tokens, int) and tokens <= 1:
+        return Launch(options)
+    shapes = {  # what the three kernels hand each other, as `cc/delta/delta.h` describes it
+        "mixed": (sequences, tokens, channels),
+        "gates": (sequences, tokens, value_heads, 4),
+        "carried": (sequences, TAPS - 1, channels),
+    }
+    return Launch(options, {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()})
+
+
 _DELTA = Operation(
     name=_NAME,
     operands={
@@ -53,8 +67,11 @@ _DELTA = Operation(
         **dict.fromkeys(("conv", "a_log", "dt_bias", "norm"), Buffer(Access.EARLY)),
     },
     results=("out", "recurrent_out", "history_out"),
+    options={"key_heads": int, "value_heads": int, "tiled_heads": bool, "eps": float},
+    scratch=("mixed", "gates", "carried"),
     contract=_contract,
     reference=reference,
+    launch=_launch,
 )
 
 

@@ -1,0 +1,182 @@
+// One token a sequence, in one kernel. Its time is that of reading and writing the states.
+//
+// A CTA takes one value head of one sequence. Where that would leave most SMs idle, a cluster of `Ctas` does:
+// each CTA has some of the columns, and sends their results to the first for the norm.
+#pragma once
+
+#include "delta/sequence.cuh"
+#include "device/pdl.cuh"
+#include "device/ptx_hopper.cuh"
+
+namespace jax_nvfp4::delta {
+
+constexpr int kDecodeThreads = 256;
+constexpr int kDecodeCluster = 4;
+
+// While the state is on its way, the first warps work out what the recurrence needs.
+enum DecodeWarp { kQueryWarp, kKeyWarp, kValueWarp, kGateWarp };
+
+struct DecodeShared {
+  alignas(16) float mixed[3][kHeadDim];  // by `DecodeWarp`
+  alignas(16) float results[kHeadDim];
+  Gates gates;
+  uint64_t arrived;  // an mbarrier, for the other CTAs' results
+};
+
+// Every thread of a cluster calls this, and later `gather_results`.
+template <int Ctas>
+__device__ __forceinline__ void expect_results(DecodeShared& shared, int rank) {
+#if __CUDA_ARCH__ >= 900
+  if (rank == 0 && threadIdx.x == 0) {
+    const uint32_t arrived = ptx::shared_address(&shared.arrived);
+    ptx::mbarrier_init(arrived, 1);
+    ptx::mbarrier_arrive_expect(arrived, sizeof shared.results / Ctas * (Ctas - 1));
+    ptx::fence_mbarrier_init();
+  }
+  ptx::cluster_arrive();
+#endif
+}
+
+// Afterwards the first CTA's gate warp sees every column's result.
+template <int Ctas>
+__device__ __forceinline__ void gather_results(DecodeShared& shared, int rank) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kColumns = kHeadDim / Ctas;
+  ptx::cluster_wait();  // the mbarrier is ready
+  if (threadIdx.x / 32 != kGateWarp) return;
+  const int lane = threadIdx.x % 32;
+  const uint32_t arrived = ptx::shared_address(&shared.arrived);
+  if (rank == 0) {
+    ptx::mbarrier_wait(arrived, 0);
+  } else if (lane < kColumns / 4) {
+    const uint32_t four = ptx::shared_address(shared.results + rank * kColumns + 4 * lane);
+    ptx::store_async(ptx::map_to_cta(0, four), ptx::shared_as<float4>(four), ptx::map_to_cta(0, arrived));
+  }
+#endif
+}
+
+// Starts to bring a run of the pool into L2. That is no read, so it may come before the wait for the last
+// kernel.
+__device__ __forceinline__ void prefetch_run(const float* first, int count) {
+#if __CUDA_ARCH__ >= 900
+  ptx::prefetch_l2_bytes(first, count * sizeof(float));
+#endif
+}
+
+template <int Ctas>
+__global__ void __launch_bounds__(kDecodeThreads, 2) decode_kernel(Pdl pdl, const Params p) {
+  constexpr int kColumns = kHeadDim / Ctas;         // of this CTA
+  constexpr int kAtOnce = kDecodeThreads / kParts;  // columns that its threads cover side by side
+  constexpr int kOwn = kColumns / kAtOnce;          // columns of a thread
+  __shared__ DecodeShared shared;
+
+  trigger_next_kernel(pdl);
+  const int rank = blockIdx.x % Ctas, token = blockIdx.x / Ctas, head = blockIdx.y;
+  const Sequence sequence = Sequence::load(p, token);
+  const Save save = Save::load(p, token);
+  const int warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32, part = threadIdx.x % kParts;
+  const int first_column = rank * kColumns + threadIdx.x / kParts;
+  const bool mixes = warp < kGateWarp, finishes = warp == kGateWarp && rank == 0;
+  const int channel_head = warp * p.key_heads.value + (warp == kValueWarp ? head : p.key_head(head));
+  const int channel = channel_head * kHeadDim + lane;
+
+  if (!sequence.is_live(0)) {  // so it is in the whole cluster
+    wait_for_previous_kernel();
+    if (finishes) store_result(p, sequence, save, 0, head, lane, {});
+    flush_writes(pdl);
+    return;
+  }
+
+  const int save_slot = save.slot(p, sequence, 0);
+  Taps tap_bits = {};
+  if (mixes) tap_bits = Taps::fetch(p, channel);
+  if (pdl.starts_early && !sequence.is_fresh()) {
+    if (mixes && lane < kTaps) prefetch_run(history_at(p, sequence.slot, lane, channel - lane), kHeadDim);
+    if (threadIdx.x == kDecodeThreads - 1) {
+      prefetch_run(column_at(p, sequence.slot, head, rank * kColumns), kColumns * kHeadDim);
+    }
+  }
+  wait_for_previous_kernel();
+
+  // Start every load before using any, with the small ones first.
+  Features window[kTaps] = {};
+  Input input = {};
+  GateInputs gate_inputs = {};
+  NormInputs norm_inputs = {};
+  if (mixes) {
+#pragma unroll
+    for (int j = 0; j < kTaps - 1; ++j) load_history(p, sequence, j - (kTaps - 1), channel, window[j]);
+    input = Input::fetch(p, token, channel);
+  } else if (warp == kGateWarp) {
+    gate_inputs = GateInputs::fetch(p, token, head);
+    norm_inputs = NormInputs::fetch(p, token, head, lane);
+  }
+  Part state[kOwn] = {};
+  if (!sequence.is_fresh()) {
+    const float* const first = column_at(p, sequence.slot, head, first_column);
+#pragma unroll
+    for (int c = 0; c < kOwn; ++c) state[c] = Part::load(first + c * kAtOnce * kHeadDim, part);
+  }
+  if constexpr (Ctas > 1) expect_results<Ctas>(shared, rank);
+
+  // The convolution and the gates.
+  Features gains = {};
+  if (mixes) {
+    float4 taps[kPerLane];
+    Features mixed;
+    tap_bits.widen(p, taps);
+    input.widen(p, window[kTaps - 1]);
+    mix(p, channel_head, taps, window, mixed);
+    store_features(shared.mixed[warp] + lane, mixed);
+  } else if (warp == kGateWarp) {
+    if (lane == 0) shared.gates = gate_inputs.gates(p, save_slot);
+    norm_inputs.gated_gains(p, gains);
+  }
+  __syncthreads();
+
+  // The recurrence.
+  const Gates gates = shared.gates;
+  const Part k = Part::load(shared.mixed[kKeyWarp], part);
+  float sums[kOwn];
+#pragma unroll
+  for (int c = 0; c < kOwn; ++c) sums[c] = state[c].dot(k);
+  sum_over_parts<1>(sums);
+  const Part q = Part::load(shared.mixed[kQueryWarp], part);
+#pragma unroll
+  for (int c = 0; c < kOwn; ++c) {
+    const int column = first_column + c * kAtOnce;
+    state[c].scale(gates.decay);
+    state[c].add(change(gates.decay, gates.beta, shared.mixed[kValueWarp][column], sums[c]), k);
+    if (save_slot >= 0) state[c].store(column_at(p, save_slot, head, column), part);
+    sums[c] = state[c].dot(q);
+  }
+  sum_over_parts<1>(sums);
+#pragma unroll
+  for (int c = 0; c < kOwn; ++c) {
+    if (part == 0) shared.results[first_column + c * kAtOnce] = sums[c];
+  }
+  __syncthreads();
+
+  // The gated norm.
+  if constexpr (Ctas > 1) gather_results<Ctas>(shared, rank);
+  if (finishes) {
+    Features y;
+    load_features(shared.results + lane, y);
+    rms_normalize(y, gains, p.eps);
+    store_result(p, sequence, save, 0, head, lane, y);
+  }
+
+  // Of the CTAs that read some channels, one saves them. The others may still be reading the older inputs,
+  // but only from the slot that already has them.
+  if (mixes && save_slot >= 0 && rank == 0 && (warp == kValueWarp || p.is_first_of_its_key(head))) {
+    const bool has_older = save_slot == sequence.slot && !sequence.is_fresh();
+#pragma unroll
+    for (int j = 0; j < kTaps; ++j) {
+      if (j < kTaps - 1 && has_older) continue;
+      store_features(history_at(p, save_slot, sequence.history_row(j - (kTaps - 1)), channel), window[j]);
+    }
+  }
+  flush_writes(pdl);
+}
+
+}  // namespace jax_nvfp4::delta
