@@ -12,10 +12,17 @@ struct CacheLayout {
   using Type = std::conditional_t<Cache == Dtype::kBf16, bf16, f16>;  // what the tensor cores multiply
   static constexpr bool kFp8 = Cache == Dtype::kE4M3;
   static constexpr int kHeadDim = HeadDim;
-  static constexpr int kSlices = HeadDim / 16;  // a *slice* is 16 features: one MMA step of Q K^T
-  static constexpr int kTokenBytes = HeadDim * bytes_of(Cache);
-  static constexpr int kPieces = kTokenBytes / 16;  // a *piece* is 16 bytes: one `cp.async`
+  static constexpr int kStep = step_tokens(HeadDim, bytes_of(Cache));
   static constexpr int kSpan = span_tokens(HeadDim, bytes_of(Cache));
+
+  // Where a head is cut into parts, each warp of the CTA has one, and all that follows is about that part.
+  static constexpr int kFeatures = HeadDim > kLongestWholeHead ? 128 : HeadDim;
+  static constexpr int kParts = HeadDim / kFeatures;
+  static __device__ int part() { return kParts > 1 ? threadIdx.x / 32 : 0; }
+
+  static constexpr int kSlices = kFeatures / 16;  // a *slice* is 16 features: one MMA step of Q K^T
+  static constexpr int kTokenBytes = kFeatures * bytes_of(Cache);
+  static constexpr int kPieces = kTokenBytes / 16;  // a *piece* is 16 bytes: one `cp.async`
 
   // A warp's queries, as fragments. A query keeps 11 bits in float16, but needs two terms of bfloat16 for
   // that.
@@ -91,7 +98,7 @@ class TokenCopier {
   __device__ __forceinline__ void copy(const Rows& rows, Floats cache, int start, Range wanted, uint32_t to,
                                        uint32_t if_missing) const {
     const AttentionParams& p = rows.p;
-    const uint32_t pitch = p.kv_heads.value * Layout::kTokenBytes;
+    const uint32_t pitch = p.kv_heads.value * Layout::kParts * Layout::kTokenBytes;
     const uint64_t policy = ptx::cache_policy(/*once=*/p.queries * p.group.value <= kWarpRows);
     // ptxas 13.0 makes an illegal instruction of a copy that has a policy, if it can keep a part of the
     // shared address in a uniform register. It cannot see through a shuffle.
@@ -102,8 +109,9 @@ class TokenCopier {
       const bool exists = uint32_t(pages_[run]) < uint32_t(p.pages);
       const int first = start + token_ + run * kRun;
       const uint32_t slot = exists ? pages_[run] << p.page_shift | (first & ((1 << p.page_shift) - 1)) : 0;
-      const uint8_t* from = static_cast<const uint8_t*>(cache.data) + uint64_t{slot} * pitch +
-                            (rows.kv_head * Layout::kTokenBytes + 16 * piece_);
+      const uint8_t* from =
+          static_cast<const uint8_t*>(cache.data) + uint64_t{slot} * pitch +
+          ((rows.kv_head * Layout::kParts + Layout::part()) * Layout::kTokenBytes + 16 * piece_);
       if (exists && wanted.covers(first, kRun)) {  // the usual case
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
@@ -124,9 +132,23 @@ class TokenCopier {
 
   __device__ uint32_t place(int i) const { return Layout::offset(token_ + i, piece_); }
 
-  const uint32_t token_ = threadIdx.x / Layout::kPieces * kOwnTokens;  // the thread's first
-  const uint32_t piece_ = threadIdx.x % Layout::kPieces;
+  const uint32_t thread_ = threadIdx.x - Threads * Layout::part();
+  const uint32_t token_ = thread_ / Layout::kPieces * kOwnTokens;  // the thread's first
+  const uint32_t piece_ = thread_ % Layout::kPieces;
   int pages_[kRuns];
 };
+
+// Until the thread's copies of keys have arrived. Those of values may still be in flight, unless the rows
+// differ in what they see.
+template <class Copier>
+__device__ __forceinline__ void wait_for_keys(const Copier& copier, bool rows_see_alike, uint32_t keys,
+                                              uint32_t values) {
+  if (rows_see_alike) {
+    ptx::cp_async_wait<1>();
+  } else {
+    ptx::cp_async_wait<0>();
+    copier.move_nans_to_keys(keys, values);
+  }
+}
 
 }  // namespace jax_nvfp4

@@ -1,56 +1,21 @@
-// Attention for few queries: one kernel writes each span's partial result, and a second merges them.
+// Attention for few queries: one kernel writes each span's partial result, and that of `partials.cuh` merges
+// them.
 //
 // With few spans, latency counts, and `span_kernel` puts eight warps on each. They first share out its keys,
 // and then the values' features. Neither splits a sum, so the order is that of one warp taking step after
-// step. With many spans, that costs too many instructions, and `stream_kernel` does give each to one warp.
+// step. With many spans of short heads, that costs too many instructions, and `stream_kernel` does give each
+// to one warp.
 //
 // Both are launched with a grid of (sequences * kv_heads, CTAs that take turns at the spans, tiles of rows).
 #pragma once
 
+#include "attention/partials.cuh"
 #include "attention/queries.cuh"
-#include "attention/softmax.cuh"
 #include "device/pdl.cuh"
 
 namespace jax_nvfp4 {
 
 constexpr int kSpanWarps = 8;
-
-// Writes a warp's slices, which are `stride` apart, for the rows that see the span. Whoever has the first
-// slice writes the maxima and sums too.
-template <class Layout, int Slices>
-__device__ __forceinline__ void write_partials(const Rows& rows, const Range (&seen)[2], int span,
-                                               const OutputSlice<Layout> (&slices)[Slices], int first_slice,
-                                               int stride, float2 row_max, FragC row_sums) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    if (!seen[r].meets(span * Layout::kSpan, Layout::kSpan)) continue;
-    float* const to = rows.p.partials +
-                      (rows.head(lane / 4 + 8 * r) * rows.p.spans + span) * partial_floats(Layout::kHeadDim);
-#pragma unroll
-    for (int i = 0; i < 2 * Slices; ++i) {
-      *reinterpret_cast<float2*>(to + 16 * (first_slice + i / 2 * stride) + Layout::feature(i % 2)) =
-          slices[i / 2].pair(r, i % 2);
-    }
-    if (first_slice == 0 && lane % 4 == 0) {
-      *reinterpret_cast<float2*>(to + Layout::kHeadDim) =
-          r ? float2{row_max.y, row_sums.z} : float2{row_max.x, row_sums.x};
-    }
-  }
-}
-
-// Until the thread's copies of keys have arrived. Those of values may still be in flight, unless the rows
-// differ in what they see.
-template <class Copier>
-__device__ __forceinline__ void wait_for_keys(const Copier& copier, bool one_query, uint32_t keys,
-                                              uint32_t values) {
-  if (one_query) {
-    ptx::cp_async_wait<1>();
-  } else {
-    ptx::cp_async_wait<0>();
-    copier.move_nans_to_keys(keys, values);
-  }
-}
 
 template <class Layout>
 struct SpanMemory {
@@ -66,7 +31,7 @@ template <class Layout>
 __global__ void __launch_bounds__(32 * kSpanWarps, 3)
     span_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
   using Type = typename Layout::Type;
-  constexpr int kSpan = Layout::kSpan, kSpanSteps = kSpan / kStepTokens;
+  constexpr int kStep = Layout::kStep, kSpan = Layout::kSpan, kSpanSteps = kSpan / kStep;
   constexpr int kWarpsPerStep = kSpanWarps / kSpanSteps;
   constexpr int kOwnTiles = kSpan / kSpanWarps / 8;  // of eight keys
   constexpr int kOwnSlices = ceil_div(Layout::kSlices, kSpanWarps);
@@ -83,19 +48,21 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
   TokenCopier<Layout, kSpan, 32 * kSpanWarps> copier;
   copier.look_up(rows, blockIdx.y * kSpan);
   const float scale = logit_scale(p);
-  const Range seen[] = {visible(p, rows.position(lane / 4)), visible(p, rows.position(lane / 4 + 8))};
+  const Range seen[] = {visible_in_round(p, rows.position(lane / 4), kSpan),
+                        visible_in_round(p, rows.position(lane / 4 + 8), kSpan)};
   const Range wanted = seen_by_any(seen);
+  const int first_span = first_own_span<Layout>(wanted);
+  if (first_span != blockIdx.y) copier.look_up(rows, first_span * kSpan);  // the guess above was wrong
   const bool one_query = rows.are_one_query();
   wait_for_previous_kernel();
 
   bool is_first = true;
 #pragma unroll 1
-  for (int span = blockIdx.y; span < p.spans && span * kSpan <= wanted.last; span += gridDim.y) {
+  for (int span = first_span; span * kSpan <= wanted.last; span += gridDim.y) {
     const int start = span * kSpan;
-    if (!wanted.meets(start, kSpan)) continue;
 
     // 1. Load the span. The first time, the queries are fetched before it and converted while it arrives.
-    if (span != blockIdx.y) copier.look_up(rows, start);
+    if (!is_first) copier.look_up(rows, start);
     QueryRow<Layout> queries[kOwnQueries];
     const int own_row = threadIdx.x / kQueryLanes;
 #pragma unroll
@@ -118,8 +85,9 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
     FragC logits[kOwnTiles];
     const int own_first = 8 * kOwnTiles * warp;
     multiply_keys<Layout>(logits, p.q.dtype, ptx::shared_address(memory.queries), keys, own_first);
-    const float2 own_max = to_logits(logits, {memory.factors[lane / 4], memory.factors[lane / 4 + 8]}, seen,
-                                     start + own_first, one_query && wanted.covers(start, kSpan));
+    to_logits(logits, {memory.factors[lane / 4], memory.factors[lane / 4 + 8]});
+    const float2 own_max =
+        cap_and_mask(p, logits, seen, start + own_first, one_query && wanted.covers(start, kSpan));
     if (lane % 4 == 0) memory.maxima[warp][lane / 4] = own_max;
     __syncthreads();
 
@@ -147,19 +115,19 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
     FragC row_sums = {};
 #pragma unroll
     for (int step = 0; step < kSpanSteps; ++step) {
-      StepProbabilities probabilities;
+      StepProbabilities<Layout> probabilities;
 #pragma unroll
-      for (int i = 0; i < kStepTokens / 16; ++i) {
-        const uint8_t* fragment = memory.keys + (step * kStepTokens / 16 + i) * kFragmentBytes;
+      for (int i = 0; i < kStep / 16; ++i) {
+        const uint8_t* fragment = memory.keys + (step * kStep / 16 + i) * kFragmentBytes;
         assign(probabilities[i], reinterpret_cast<const uint4*>(fragment)[lane]);
       }
       const float4 factors = rescaling(max_after[max(step - 1, 0)], max_after[step]);
       row_sums = times(row_sums, factors);
-      if (warp == 0) add_probabilities<Type>(row_sums, probabilities);
+      if (warp == 0) add_probabilities<Layout>(row_sums, probabilities);
 #pragma unroll
       for (int i = 0; i < kOwnSlices; ++i) {
         slices[i].rescale(factors);
-        slices[i].add(probabilities, values, step * kStepTokens, warp + i * kSpanWarps);
+        slices[i].add(probabilities, values, step * kStep, warp + i * kSpanWarps);
       }
     }
     write_partials(rows, seen, span, slices, warp, kSpanWarps, row_max, row_sums);
@@ -170,14 +138,14 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
 // the keys.
 template <class Layout>
 struct StreamMemory {
-  uint8_t keys[kStepTokens * Layout::kTokenBytes], values[kStepTokens * Layout::kTokenBytes];
+  uint8_t keys[Layout::kStep * Layout::kTokenBytes], values[Layout::kStep * Layout::kTokenBytes];
   uint8_t queries[Layout::kQueryBytes];
   float factors[kWarpRows];
 };
 
 template <class Layout>
 __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
-  constexpr int kSpan = Layout::kSpan;
+  constexpr int kStep = Layout::kStep, kSpan = Layout::kSpan;
   extern __shared__ __align__(128) uint8_t stream_memory[];
   auto& memory = *reinterpret_cast<StreamMemory<Layout>*>(stream_memory);
   const uint32_t keys = ptx::shared_address(memory.keys), values = ptx::shared_address(memory.values);
@@ -185,11 +153,11 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_con
 
   // While the kernel before still runs: the first step's pages, and what the rows see.
   const Rows rows(p, blockIdx.x, blockIdx.z * kWarpRows, kWarpRows);
-  TokenCopier<Layout, kStepTokens, 32> copier;
+  TokenCopier<Layout, kStep, 32> copier;
   copier.look_up(rows, blockIdx.y * kSpan);
   const float scale = logit_scale(p);
-  const Range seen[] = {visible(p, rows.position(threadIdx.x / 4)),
-                        visible(p, rows.position(threadIdx.x / 4 + 8))};
+  const Range seen[] = {visible_in_round(p, rows.position(threadIdx.x / 4), kSpan),
+                        visible_in_round(p, rows.position(threadIdx.x / 4 + 8), kSpan)};
   const Range wanted = seen_by_any(seen);
   const bool one_query = rows.are_one_query();
   trigger_next_kernel(pdl);
@@ -198,11 +166,9 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_con
   bool is_first = true;
   float2 factors = {};
 #pragma unroll 1
-  for (int span = blockIdx.y; span < p.spans && span * kSpan <= wanted.last; span += gridDim.y) {
-    if (!wanted.meets(span * kSpan, kSpan)) continue;
-
+  for (int span = first_own_span<Layout>(wanted); span * kSpan <= wanted.last; span += gridDim.y) {
     // Load the span's first step that any row sees.
-    int start = max(span * kSpan, wanted.first / kStepTokens * kStepTokens);
+    int start = max(span * kSpan, wanted.first / kStep * kStep);
     const int last = min(span * kSpan + kSpan - 1, wanted.last);
     if (start != blockIdx.y * kSpan) copier.look_up(rows, start);
     copier.copy_keys(rows, start, wanted, keys);
@@ -212,13 +178,13 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_con
 
     SpanSums<Layout, Layout::kSlices> sums;
 #pragma unroll 1
-    for (; start <= last; start += kStepTokens) {
+    for (; start <= last; start += kStep) {
       // The scores, after which the next keys may come. An empty group keeps the waits' counts the same.
-      const int next = start + kStepTokens;
+      const int next = start + kStep;
       copier.look_up(rows, next);
       wait_for_keys(copier, one_query, keys, values);
       __syncwarp();
-      FragC logits[kStepTokens / 8];
+      FragC logits[kStep / 8];
       multiply_keys<Layout>(logits, p.q.dtype, queries, keys, 0);
       __syncwarp();
       if (next <= last) {
@@ -228,8 +194,8 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_con
       }
 
       // The softmax and the values, after which the next values may come.
-      const float2 step_max =
-          to_logits(logits, factors, seen, start, one_query && wanted.covers(start, kStepTokens));
+      to_logits(logits, factors);
+      const float2 step_max = cap_and_mask(p, logits, seen, start, one_query && wanted.covers(start, kStep));
       sums.add(logits, step_max, values, 0, [] {
         ptx::cp_async_wait<1>();
         __syncwarp();
@@ -239,69 +205,6 @@ __global__ void __launch_bounds__(32, 8) stream_kernel(Pdl pdl, const __grid_con
     }
     write_partials(rows, seen, span, sums.slices, 0, 1, sums.row_max, sums.row_sums);
   }
-}
-
-// A CTA per query and head, and a thread per feature. It takes `Batch` spans at a time, and lane i works out
-// the factors of the batch's span i.
-template <int HeadDim, int Batch>
-__global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
-  trigger_next_kernel(pdl);
-  constexpr int kPitch = partial_floats(HeadDim);
-  const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
-  const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
-  const float v_scale = *p.v_scale, sink = sink_logit(p, blockIdx.x);
-  const Range seen = visible(p, position);
-  const int end = seen.last < 0 ? 0 : seen.last / span + 1;
-  wait_for_previous_kernel();
-
-  // One batch is in flight while the one before is merged. Spans past the end are empty.
-  float2 next_max_and_sum;
-  float next_partials[Batch];
-  const auto fetch = [&](int first) {
-    const float* from = p.partials + (int64_t{blockIdx.x} * p.spans + first) * kPitch;
-    const int count = min(end - first, Batch);
-    next_max_and_sum =
-        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoMax, 0};
-#pragma unroll
-    for (int i = 0; i < Batch; ++i) next_partials[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
-  };
-  fetch(seen.first / span);
-
-  float total = 0, row_sum = 0, row_max = kNoMax;
-#pragma unroll 1
-  for (int first = seen.first / span; first < end; first += Batch) {
-    const float span_max = next_max_and_sum.x, span_sum = next_max_and_sum.y;
-    float partials[Batch];
-#pragma unroll
-    for (int i = 0; i < Batch; ++i) partials[i] = next_partials[i];
-    if (first + Batch < end) fetch(first + Batch);
-
-    // A scan over the lanes gives the running maximum before and after each span.
-    float max_after = fmaxf(row_max, span_max);
-#pragma unroll
-    for (int distance = 1; distance < Batch; distance *= 2) {
-      max_after = fmaxf(max_after, __shfl_up_sync(ptx::kAllLanes, max_after, distance));
-    }
-    const float max_before = __shfl_up_sync(ptx::kAllLanes, max_after, 1);
-    const float total_factor = rescaling(lane ? max_before : row_max, max_after);
-    const float span_factor = rescaling(span_max, max_after);
-    row_max = __shfl_sync(ptx::kAllLanes, max_after, Batch - 1);
-
-    // Every thread merges the spans in order.
-#pragma unroll
-    for (int i = 0; i < Batch; ++i) {
-      const auto of_span = [&](float value) { return __shfl_sync(ptx::kAllLanes, value, i); };
-      const float for_total = of_span(total_factor), for_span = of_span(span_factor);
-      total = merge(total, for_total, partials[i], for_span);
-      row_sum = merge(row_sum, for_total, of_span(span_sum), for_span);
-    }
-  }
-
-  row_sum = with_sink(row_sum, row_max, sink);
-  const bool spoiled = __syncthreads_or(!isfinite(total));
-  store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
-            to_output(total, output_factor(p, v_scale, position, row_sum, spoiled)));
-  flush_writes(pdl);
 }
 
 }  // namespace jax_nvfp4

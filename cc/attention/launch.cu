@@ -1,5 +1,6 @@
 // Picks the attention kernels for a call.
 #include "attention/decode.cuh"
+#include "attention/parts.cuh"
 #include "attention/prefill.cuh"
 
 namespace jax_nvfp4 {
@@ -22,34 +23,72 @@ void launch_prefill(Queue& queue, const AttentionParams& p) {
   }
 }
 
-// The merge always follows, so the first kernel is never a call's last, and need not flush its writes.
 template <class Layout>
-void launch_decode(Queue& queue, const AttentionParams& p) {
-  constexpr int kHeadDim = Layout::kHeadDim;
-  const int sequence_heads = p.sequences * p.kv_heads.value, rows = p.queries * p.group.value;
-  const int row_tiles = ceil_div(rows, kWarpRows);
+void launch_parts(Queue& queue, const AttentionParams& p, int spans_at_once) {
+  static_assert(sizeof(PartsMemory<Layout>) <= 99 * 1024, "what every GPU gives a CTA");
+  const int row_tiles = ceil_div(p.queries * p.group.value, kWarpRows);
+  queue.add("attention_parts", parts_kernel<Layout>,
+            {.grid = dim3(p.sequences * p.kv_heads.value * row_tiles, spans_at_once),
+             .block = dim3(32 * Layout::kParts),
+             .shared_bytes = sizeof(PartsMemory<Layout>)},
+            p);
+}
+
+// With heads of 256, an SM has room for only two to five of `stream_kernel`'s warps, which are too few to
+// hide their latencies. It has room for two or three of `span_kernel`'s CTAs, with up to 64 KB in flight
+// each.
+template <class Layout>
+constexpr bool kStreams = Layout::kHeadDim <= 128;
+
+// A round's partial results. The merge always follows, so this kernel is never a call's last, and need not
+// flush its writes.
+template <class Layout>
+void launch_spans(Queue& queue, const AttentionParams& p) {
+  const int sequence_heads = p.sequences * p.kv_heads.value;
+  const int row_tiles = ceil_div(p.queries * p.group.value, kWarpRows);
 
   // A table may be far wider than any sequence is long, and even a CTA with nothing to do takes time. So past
   // about 16 CTAs for each SM, they take turns at the spans.
   const int64_t ctas_per_span = int64_t{sequence_heads} * row_tiles;
   const int spans_at_once =
       std::min<int64_t>(p.spans, std::max<int64_t>(8, 16 * queue.gpu.sms / ctas_per_span));
-  const dim3 grid(sequence_heads, spans_at_once, row_tiles);
-  const bool fits_one_wave = ctas_per_span * spans_at_once <= 3 * queue.gpu.sms;
-  if (fits_one_wave) {
+  if constexpr (Layout::kParts > 1) {
+    launch_parts<Layout>(queue, p, spans_at_once);
+  } else {
+    const dim3 grid(sequence_heads, spans_at_once, row_tiles);
+    if constexpr (kStreams<Layout>) {
+      const bool fits_one_wave = ctas_per_span * spans_at_once <= 3 * queue.gpu.sms;
+      if (!fits_one_wave) {
+        return queue.add("attention_stream", stream_kernel<Layout>,
+                         {.grid = grid, .block = dim3(32), .shared_bytes = sizeof(StreamMemory<Layout>)}, p);
+      }
+    }
     queue.add("attention_span", span_kernel<Layout>,
               {.grid = grid, .block = dim3(32 * kSpanWarps), .shared_bytes = sizeof(SpanMemory<Layout>)}, p);
-  } else {
-    queue.add("attention_stream", stream_kernel<Layout>,
-              {.grid = grid, .block = dim3(32), .shared_bytes = sizeof(StreamMemory<Layout>)}, p);
   }
-  queue.add("attention_merge", p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
-            {.grid = dim3(sequence_heads * rows), .block = dim3(kHeadDim)}, p);
+}
+
+template <class Layout>
+void launch_decode(Queue& queue, AttentionParams p) {
+  constexpr int kHeadDim = Layout::kHeadDim;
+  const int heads = p.sequences * p.queries * p.kv_heads.value * p.group.value, all_spans = p.spans;
+  if (p.slots < all_spans) p.spans = p.slots - 1;
+  for (p.spans_before = 0; p.spans_before < all_spans; p.spans_before += p.spans) {
+    launch_spans<Layout>(queue, p);
+    queue.add("attention_merge", p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
+              {.grid = dim3(heads), .block = dim3(kHeadDim)}, p);
+  }
 }
 
 template <class Layout>
 void launch_for_layout(Queue& queue, const AttentionParams& p) {
-  (p.partials ? launch_decode<Layout> : launch_prefill<Layout>)(queue, p);
+  if (p.partials) {
+    launch_decode<Layout>(queue, p);
+  } else if constexpr (Layout::kParts > 1) {
+    launch_parts<Layout>(queue, p, /*spans_at_once=*/1);
+  } else {
+    launch_prefill<Layout>(queue, p);
+  }
 }
 
 template <int HeadDim>
@@ -61,11 +100,16 @@ void launch_for_head(Queue& queue, const AttentionParams& p) {
 
 }  // namespace
 
-void paged_attention(Queue& queue, const AttentionParams& p) {
+void paged_attention(Queue& queue, AttentionParams p) {
   if (p.sequences == 0 || p.queries == 0) return;
+  p.spans = most_spans(p.head_dim, bytes_of(p.k.dtype), p.table_width << p.page_shift, p.window);
+  p.spans_before = 0;
+  p.logit_cap = p.soft_cap * kLog2E;
+  p.inverse_logit_cap = p.soft_cap > 0 ? 1 / p.logit_cap : 0;
   if (p.head_dim == 64) return launch_for_head<64>(queue, p);
   if (p.head_dim == 128) return launch_for_head<128>(queue, p);
-  launch_for_head<256>(queue, p);
+  if (p.head_dim == 256) return launch_for_head<256>(queue, p);
+  launch_for_head<512>(queue, p);
 }
 
 }  // namespace jax_nvfp4

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/queries.cuh"
-#include "attention/softmax.cuh"
+#include "attention/totals.cuh"
 #include "device/pdl.cuh"
 
 namespace jax_nvfp4 {
@@ -14,7 +14,7 @@ constexpr int kPrefillSlices =
 
 template <class Layout>
 struct PrefillMemory {
-  static constexpr int kStepBytes = kStepTokens * Layout::kTokenBytes;  // of the keys, or of the values
+  static constexpr int kStepBytes = Layout::kStep * Layout::kTokenBytes;  // of the keys, or of the values
   static constexpr int kWarps = 2 * kStepBytes + 4 * Layout::kQueryBytes <= kLeastSharedBytes ? 4 : 2;
   static constexpr int kRows = kWarps * kWarpRows, kQueryBytes = kWarps * Layout::kQueryBytes;
   static constexpr int kStages = 4 * kStepBytes + kQueryBytes <= kLeastSharedBytes ? 2 : 1;
@@ -25,25 +25,13 @@ struct PrefillMemory {
   float factors[kRows];
 };
 
-// Whether any total of the lane's first or second row, over the lane's quad, is not finite.
-template <class Layout, int Slices>
-__device__ __forceinline__ bool is_spoiled(const OutputSlice<Layout> (&totals)[Slices], int row) {
-  float probe = 0;  // zero times a number is NaN only if that is not finite
-#pragma unroll
-  for (int i = 0; i < 2 * Slices; ++i) {
-    const float2 pair = totals[i / 2].pair(row, i % 2);
-    probe = fmaf(0, pair.x, fmaf(0, pair.y, probe));
-  }
-  return isnan(sum_over_lanes(probe, 4));
-}
-
 // Launched with a grid of (sequences * kv_heads * tiles of rows, shares of the features). Late queries have
 // the most to do, and go first.
 template <class Layout>
 __global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
     prefill_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
   using Memory = PrefillMemory<Layout>;
-  constexpr int kSlices = std::min(Layout::kSlices, kPrefillSlices);
+  constexpr int kStep = Layout::kStep, kSlices = std::min(Layout::kSlices, kPrefillSlices);
   extern __shared__ __align__(128) uint8_t prefill_memory[];
   Memory& memory = *reinterpret_cast<Memory*>(prefill_memory);
   const int lane = threadIdx.x % 32, warp = ptx::uniform(threadIdx.x / 32);
@@ -63,23 +51,21 @@ __global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
   wait_for_previous_kernel();
 
   // Start the first step's copies, and convert the queries meanwhile.
-  TokenCopier<Layout, kStepTokens, 32 * Memory::kWarps> copier;
-  const auto stage_of = [](int start) { return uint32_t(start) / kStepTokens % Memory::kStages; };
+  TokenCopier<Layout, kStep, 32 * Memory::kWarps> copier;
+  const auto stage_of = [](int start) { return uint32_t(start) / kStep % Memory::kStages; };
   const auto copy_step = [&](int start) {
     if (start > wanted.last) return;
     copier.copy_keys(rows, start, wanted, ptx::shared_address(memory.keys[stage_of(start)]));
     copier.copy_values(rows, start, wanted, ptx::shared_address(memory.values[stage_of(start)]));
-    copier.look_up(rows, start + kStepTokens);
+    copier.look_up(rows, start + kStep);
   };
-  const int begin = wanted.last < 0 ? 0 : wanted.first / kStepTokens * kStepTokens;
+  const int begin = wanted.last < 0 ? 0 : wanted.first / kStep * kStep;
   copier.look_up(rows, begin);
   copy_step(begin);
   const float2 factors =
       write_queries<Layout>(rows, kWarpRows * warp, scale, queries, memory.factors + kWarpRows * warp);
 
-  OutputSlice<Layout> totals[kSlices];
-  FragC row_sums = {};
-  float2 row_max = {kNoMax, kNoMax};
+  Totals<Layout, kSlices> totals;
 #pragma unroll 1
   for (int start = begin; start <= wanted.last;) {
     // One span's steps. With two stages the next step is copied during this one, and otherwise after it.
@@ -88,53 +74,29 @@ __global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
     do {
       const uint32_t keys = ptx::shared_address(memory.keys[stage_of(start)]);
       const uint32_t values = ptx::shared_address(memory.values[stage_of(start)]);
-      const bool all_seen = unmasked.covers(start, kStepTokens);
+      const bool all_seen = unmasked.covers(start, kStep);
       ptx::cp_async_wait<0>();
       if (!all_seen) copier.move_nans_to_keys(keys, values);
       __syncthreads();
-      if constexpr (Memory::kStages == 2) copy_step(start + kStepTokens);
+      if constexpr (Memory::kStages == 2) copy_step(start + kStep);
 
-      FragC logits[kStepTokens / 8];
+      FragC logits[kStep / 8];
       multiply_keys<Layout>(logits, p.q.dtype, queries, keys, 0);
-      const float2 step_max = to_logits(logits, factors, seen, start, all_seen);
+      to_logits(logits, factors);
+      const float2 step_max = cap_and_mask(p, logits, seen, start, all_seen);
       span.add(logits, step_max, values, first_slice, [] {});
 
       if constexpr (Memory::kStages == 1) {
         __syncthreads();
-        copy_step(start + kStepTokens);
+        copy_step(start + kStep);
       }
-      start += kStepTokens;
+      start += kStep;
     } while (start % Layout::kSpan && start <= wanted.last);
-
-    // Merge it into the totals, as `merge_kernel` would.
-    const float2 new_max = larger(row_max, span.row_max);
-    const float4 total_factors = rescaling(row_max, new_max), span_factors = rescaling(span.row_max, new_max);
-    row_max = new_max;
-    row_sums = merge(row_sums, total_factors, span.row_sums, span_factors);
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) {
-      FragC& total = totals[i / 2].tiles[i % 2];
-      total = merge(total, total_factors, span.slices[i / 2].tiles[i % 2], span_factors);
-    }
+    totals.add(span);
   }
 
-  // Normalize and store.
-  const bool spoiled[] = {is_spoiled(totals, 0), is_spoiled(totals, 1)};
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int row = own_row + 8 * r;
-    if (row >= rows.count) continue;
-    const float row_sum =
-        with_sink(r ? row_sums.z : row_sums.x, r ? row_max.y : row_max.x, sink_logit(p, rows.head(row)));
-    const float factor = output_factor(p, *p.v_scale, rows.position(row), row_sum, spoiled[r]);
-    const Floats to = p.out.from(rows.head(row) * Layout::kHeadDim + 16 * first_slice);
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) {
-      const float2 total = totals[i / 2].pair(r, i % 2);
-      store_two(to, i / 2 * 16 + Layout::feature(i % 2),
-                {to_output(total.x, factor), to_output(total.y, factor)});
-    }
-  }
+  if (p.gate) totals.apply_gate(rows, own_row, first_slice);
+  totals.store(rows, own_row, first_slice, {totals.is_spoiled(0), totals.is_spoiled(1)});
   flush_writes(pdl);
 }
 

@@ -8,7 +8,8 @@
 namespace jax_nvfp4 {
 
 // A step's unnormalized probabilities, P.
-using StepProbabilities = FragA[kStepTokens / 16];
+template <class Layout>
+using StepProbabilities = FragA[Layout::kStep / 16];
 
 // The scores of `8 * Tiles` keys from `first`. `queries` and `keys` are shared addresses.
 template <class Layout, int Tiles>
@@ -54,12 +55,13 @@ struct OutputSlice {
   FragC tiles[2] = {};
 
   // Adds a step's P V, for the values from `first`.
-  __device__ __forceinline__ void add(const StepProbabilities& p, uint32_t values, int first, int slice) {
+  __device__ __forceinline__ void add(const StepProbabilities<Layout>& p, uint32_t values, int first,
+                                      int slice) {
     const int lane = threadIdx.x % 32;
     values += first * Layout::kTokenBytes;
     uint32_t v[4];
 #pragma unroll
-    for (int i = 0; i < kStepTokens / 16; ++i) {
+    for (int i = 0; i < Layout::kStep / 16; ++i) {
       const uint32_t from = values + 16 * i * Layout::kTokenBytes;
       if constexpr (Layout::kFp8) {
         // `ldmatrix` transposes pairs of bytes, so a word is two features of two tokens, and one load has 32
@@ -90,6 +92,16 @@ struct OutputSlice {
     };
     if constexpr (Layout::kFp8) return {element(0, which), element(1, which)};
     return {element(which, 0), element(which, 1)};
+  }
+
+  __device__ __forceinline__ void set_pair(int row, int which, float2 values) {
+    const auto element = [&](int tile, int column) -> float& {
+      FragC& c = tiles[tile];
+      if (row) return column ? c.w : c.z;
+      return column ? c.y : c.x;
+    };
+    (Layout::kFp8 ? element(0, which) : element(which, 0)) = values.x;
+    (Layout::kFp8 ? element(1, which) : element(which, 1)) = values.y;
   }
 };
 

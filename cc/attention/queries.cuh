@@ -13,15 +13,16 @@ __device__ __forceinline__ float logit_scale(const AttentionParams& p) {
 // One row, shared by `kLanes` adjacent lanes, which take four features at a time.
 template <class Layout>
 struct QueryRow {
-  static constexpr int kLanes = std::min(Layout::kHeadDim / 4, 32);
-  static constexpr int kFetches = Layout::kHeadDim / 4 / kLanes;
+  static constexpr int kLanes = std::min(Layout::kFeatures / 4, 32);
+  static constexpr int kFetches = Layout::kFeatures / 4 / kLanes;
   uint4 bits[kFetches] = {};
 
   __device__ __forceinline__ void fetch(const Rows& rows, int row) {
     if (row >= rows.count) return;
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) {
-      const int64_t at = rows.head(row) * Layout::kHeadDim + 4 * (threadIdx.x % kLanes + i * kLanes);
+      const int64_t at = rows.head(row) * Layout::kHeadDim + Layout::part() * Layout::kFeatures +
+                         4 * (threadIdx.x % kLanes + i * kLanes);
       const Floats q = rows.p.q;
       bits[i] =
           q.dtype == Dtype::kE4M3 ? uint4{static_cast<const uint32_t*>(q.data)[at >> 2]} : fetch_four(q, at);

@@ -56,6 +56,22 @@ __device__ __forceinline__ Range visible(const AttentionParams& p, int position)
                                                    : Range{max(position - (p.window - 1), 0), position};
 }
 
+// The part of that which is in this round's spans.
+__device__ __forceinline__ Range visible_in_round(const AttentionParams& p, int position, int span_tokens) {
+  const Range all = visible(p, position);
+  const uint32_t start = uint32_t(all.first & -span_tokens) + p.spans_before * span_tokens;
+  const uint32_t first = max(uint32_t(all.first), start);
+  const uint32_t last = min(uint32_t(all.last), start + p.spans * span_tokens - 1);
+  const bool is_empty = (all.last < 0) | (first > last);  // a branch would keep the rows' loads apart
+  return {.first = is_empty ? INT_MAX : int(first), .last = is_empty ? -1 : int(last)};
+}
+
+// The CTAs along the grid's y take turns at the spans that meet `wanted`. This is where this one begins.
+template <class Layout>
+__device__ __forceinline__ int first_own_span(Range wanted) {
+  return (wanted.last < 0 ? 0 : uint32_t(wanted.first) / Layout::kSpan) + blockIdx.y;
+}
+
 // Over the warp, whose lanes have two ranges each: the least range that has them all.
 __device__ __forceinline__ Range seen_by_any(const Range (&ranges)[2]) {
   return {.first = __reduce_min_sync(ptx::kAllLanes, min(ranges[0].first, ranges[1].first)),

@@ -23,14 +23,32 @@ __device__ __forceinline__ float4 rescaling(float2 old_max, float2 new_max) {
   return {first, first, second, second};
 }
 
-// Makes the scores of the tokens from `start` into logits, masks those that a row cannot see unless
-// `all_seen`, and returns the rows' maxima.
+// cap * tanh(logit / cap), to a relative 4e-6. `tanh.approx` has only 11 bits. Near zero the form with an
+// exponential cancels, and the series takes over.
+__device__ __forceinline__ float capped(const AttentionParams& p, float logit) {
+  const float x = __fmul_rn(logit, p.inverse_logit_cap);
+  const float tanh = fmaf(-2, ptx::reciprocal(__fadd_rn(ptx::exp2(__fmul_rn(x, 2 * kLog2E)), 1)), 1);
+  const float tanh_over_x = fmaf(__fmul_rn(x, x), -1.0f / 3, 1);
+  return fabsf(x) < 1.0f / 16 ? __fmul_rn(logit, tanh_over_x) : __fmul_rn(p.logit_cap, tanh);
+}
+
+// Makes scores into logits, with each row's factor.
 template <int Tiles>
-__device__ __forceinline__ float2 to_logits(FragC (&scores)[Tiles], float2 factors, const Range (&seen)[2],
-                                            int start, bool all_seen) {
+__device__ __forceinline__ void to_logits(FragC (&scores)[Tiles], float2 factors) {
 #pragma unroll
   for (FragC& tile : scores) tile = times(tile, {factors.x, factors.x, factors.y, factors.y});
-  if (!all_seen) {
+}
+
+// Caps the logits of the tokens from `start`, masks those that a row cannot see unless `all_seen`, and
+// returns the rows' maxima.
+template <int Tiles>
+__device__ __forceinline__ float2 cap_and_mask(const AttentionParams& p, FragC (&scores)[Tiles],
+                                               const Range (&seen)[2], int start, bool all_seen) {
+  if (!all_seen || p.soft_cap > 0) {  // so that the usual step takes one branch
+    if (p.soft_cap > 0) {
+#pragma unroll
+      for (FragC& s : scores) s = {capped(p, s.x), capped(p, s.y), capped(p, s.z), capped(p, s.w)};
+    }
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
       const int at = start + 8 * tile + threadIdx.x % 4 * 2;
@@ -59,8 +77,9 @@ __device__ __forceinline__ uint2 to_probabilities(FragC logits, float2 maxima) {
 }
 
 // The softmax's denominators. The tensor cores add them up too, as P times ones, from P as it was rounded.
-template <class Type>
-__device__ __forceinline__ void add_probabilities(FragC& row_sums, const StepProbabilities& p) {
+template <class Layout>
+__device__ __forceinline__ void add_probabilities(FragC& row_sums, const StepProbabilities<Layout>& p) {
+  using Type = typename Layout::Type;
   constexpr uint32_t kOnes = power_of_two<Type>(0);
 #pragma unroll
   for (const FragA& part : p) ptx::mma<Type>(row_sums, part, kOnes, kOnes);
@@ -75,20 +94,20 @@ struct SpanSums {
 
   // Adds a step. It calls `await_values` as late as it can.
   template <class Wait>
-  __device__ __forceinline__ void add(const FragC (&logits)[kStepTokens / 8], float2 step_max,
+  __device__ __forceinline__ void add(const FragC (&logits)[Layout::kStep / 8], float2 step_max,
                                       uint32_t values, int first_slice, Wait await_values) {
     const float2 new_max = larger(row_max, step_max);
     const float4 factors = rescaling(row_max, new_max);
     row_max = new_max;
-    StepProbabilities p;
+    StepProbabilities<Layout> p;
 #pragma unroll
-    for (int tile = 0; tile < kStepTokens / 8; ++tile) {
+    for (int tile = 0; tile < Layout::kStep / 8; ++tile) {
       const uint2 half = to_probabilities<typename Layout::Type>(logits[tile], row_max);
       p[tile / 2][tile % 2 * 2] = half.x;
       p[tile / 2][tile % 2 * 2 + 1] = half.y;
     }
     row_sums = times(row_sums, factors);
-    add_probabilities<typename Layout::Type>(row_sums, p);
+    add_probabilities<Layout>(row_sums, p);
     await_values();
 #pragma unroll
     for (int i = 0; i < Slices; ++i) {
@@ -116,6 +135,11 @@ __device__ __forceinline__ float sink_logit(const AttentionParams& p, int query_
 // A sink joins the denominator once, after all the spans.
 __device__ __forceinline__ float with_sink(float row_sum, float row_max, float sink) {
   return __fadd_rn(row_sum, rescaling(sink, row_max));
+}
+
+// The gate comes before the test for totals that are not finite, so a NaN in it spoils its head too.
+__device__ __forceinline__ float gated(float total, float gate) {
+  return __fmul_rn(total, ptx::reciprocal(__fadd_rn(1, ptx::exp2(__fmul_rn(gate, -kLog2E)))));
 }
 
 // What a row's totals are multiplied by at the end. It is `spoiled` if any of them is not finite. A value

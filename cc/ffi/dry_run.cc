@@ -142,10 +142,10 @@ class Wiring {
     }
     if (finishes) {
       reads_early({{"v_scale", p.v_scale}, {"sinks", p.sinks.data}});
+      reads({{"gate", p.gate.data}});
       writes({{"out", p.out.data}});
-    } else {
-      writes({{"partials", p.partials}});
     }
+    if (merges ? p.slots > p.spans : !finishes) writes({{"partials", p.partials}});  // a merge may carry its total
   }
 
   void describe_delta(const delta::Params& p) {

@@ -50,7 +50,7 @@ NB_MODULE(_native, m) {
   m.def("gpu", describe_gpu);
 
   m.attr("PROJECTED_ROWS") = kProjectedRows;
-  m.def("span_tokens", span_tokens);
+  m.def("most_spans", most_spans);
   m.def("partial_floats", partial_floats);
   m.def("activation_terms", [](std::string_view format, std::string_view dtype) {
     return variant_named(format, dtype).activation_terms;

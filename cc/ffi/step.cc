@@ -107,7 +107,8 @@ Floats Step::floats(std::string_view name, const Expected& expected) {
 
 int read_head_dim(Step& step) {
   const int head_dim = step.integer("head_dim");
-  step.require(head_dim == 64 || head_dim == 128 || head_dim == 256, "head_dim must be 64, 128 or 256");
+  step.require(head_dim == 64 || head_dim == 128 || head_dim == 256 || head_dim == 512,
+               "head_dim must be 64, 128, 256 or 512");
   return head_dim;
 }
 

@@ -4,9 +4,13 @@
 // A thread has a *slice*: four features of a head's first half, and the four that RoPE pairs them with. So
 // head_dim / 8 adjacent lanes have one head of one row. Every kernel ends this way, which gives them all the
 // same bits.
+//
+// Where RoPE turns only the first features, a head's first slices have the two halves of those, and the
+// others the two halves of the rest.
 #pragma once
 
 #include "matmul/epilogue.cuh"
+#include "matmul/heads.h"
 
 namespace jax_nvfp4 {
 
@@ -24,9 +28,17 @@ class HeadSlice {
     bool exists;
   };
 
+  // For `angles`, in kernels that know when they are compiled that RoPE turns whole heads.
+  static constexpr int kWholeHead = 0;
+
   // Slices are numbered through all heads. One past the last head reads the first, and stores nothing.
-  __device__ __forceinline__ HeadSlice(const Heads& heads, int slice)
-      : heads_(heads), half_dim_(heads.head_dim / 2), feature_(4 * slice & (half_dim_ - 1)) {
+  __device__ __forceinline__ HeadSlice(const Heads& heads, int slice, int angles = kWholeHead)
+      : heads_(heads), half_dim_(heads.head_dim / 2), angles_(angles == kWholeHead ? half_dim_ : angles) {
+    const int in_half = 4 * slice & (half_dim_ - 1);
+    const bool turns = angles == kWholeHead || in_half < angles;
+    feature_ = turns ? in_half : in_half + angles_;
+    gap_ = turns ? angles_ : half_dim_ - angles_;
+
     const bool exists = 8 * slice < heads.first_output[3];
     output_ = (exists ? 8 * slice & -heads.head_dim : 0) + feature_;
     projection_ = heads.projection_of(output_);
@@ -37,13 +49,13 @@ class HeadSlice {
     uint4 gain_bits[2] = {};
     if (gain) {
       gain_bits[0] = fetch_four(gain, feature_);
-      gain_bits[1] = fetch_four(gain, feature_ + half_dim_);
+      gain_bits[1] = fetch_four(gain, feature_ + gap_);
     }
     const float divisor = heads.divisor[projection_] ? *heads.divisor[projection_] : 1;
     out_ = heads.out[projection_].from(output_in_projection(0));
     row_bytes_ = heads.outputs_of(projection_) * bytes_of(out_.dtype);
-    normalizes_ = bool(gain);
-    rotates_ = heads.cos && projection_ < kValue;
+    normalizes_ = has_norm(gain);
+    rotates_ = heads.cos && projection_ < kValue && turns;
 #pragma unroll
     for (int i = 0; i < 2; ++i) gain_[i] = gain ? widen_four(gain_bits[i], gain.dtype) : float4{1, 1, 1, 1};
     inverse_divisor_ = __frcp_rn(divisor);
@@ -51,14 +63,14 @@ class HeadSlice {
 
   __device__ int projection() const { return projection_; }
   // The first of the slice's four outputs in one half of its head.
-  __device__ int output(int half) const { return output_ + half * half_dim_; }
+  __device__ int output(int half) const { return output_ + half * gap_; }
   __device__ int output_in_projection(int half) const {
     return output(half) - heads_.first_output[projection_];
   }
 
   __device__ __forceinline__ Row fetch(uint32_t row, bool exists) const {
     Row result = {.cos = {}, .sin = {}, .slot = {row, 0}, .exists = exists};
-    const uint32_t at = (row * half_dim_ + feature_) / 4;
+    const uint32_t at = (row * angles_ + feature_) / 4;
     ptx::load_if(exists && rotates_, result.cos, reinterpret_cast<const float4*>(heads_.cos) + at);
     ptx::load_if(exists && rotates_, result.sin, reinterpret_cast<const float4*>(heads_.sin) + at);
     const uint32_t* slot = heads_.slots + row * heads_.slot_words;
@@ -69,9 +81,10 @@ class HeadSlice {
   }
 
   // Whole warps call this, with `values[row][half]`. Rows go together, so that their chains of dependent
-  // instructions overlap.
-  template <int Count>
-  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2]) const {
+  // instructions overlap. `over_head` makes a warp's sum into its head's, where a head has several warps.
+  template <int Count, class OverHead>
+  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2],
+                                         OverHead over_head) const {
     // Each head's sum of squares, over its 8, 16 or 32 lanes.
     float squares[Count];
 #pragma unroll
@@ -87,6 +100,8 @@ class HeadSlice {
         if (within_head) sum = __fadd_rn(sum, other);
       }
     }
+#pragma unroll
+    for (float& sum : squares) sum = over_head(sum);
 
     // Normalize, rotate and divide.
 #pragma unroll
@@ -126,13 +141,14 @@ class HeadSlice {
       // A negative slot is a large unsigned one. `&` keeps this to one branch.
       if (rows[i].exists & (rows[i].slot.x < slot_limit_) & (rows[i].slot.y == 0)) {
         store_four({to, Type}, 0, values[i][0]);
-        store_four({to + half_dim_ * bytes_of(Type), Type}, 0, values[i][1]);
+        store_four({to + gap_ * bytes_of(Type), Type}, 0, values[i][1]);
       }
     }
   }
 
   const Heads& heads_;
-  const int half_dim_, feature_;
+  const int half_dim_, angles_;
+  int feature_, gap_;  // the slice's first feature in its head, and how far on its other four are
   int output_, projection_;
   uint32_t slot_limit_;
   Floats out_;
@@ -199,7 +215,7 @@ class SliceOfSums : public HeadSlice {
         values[row][half] = {first.x, first.y, second.x, second.y};
       }
     }
-    finish(rows, values);
+    finish(rows, values, [](float squares) { return squares; });
   }
 
  private:

@@ -1,6 +1,7 @@
 """`paged_attention`: causal grouped-query attention over a `PagedKVCache`."""
 
 import dataclasses
+import math
 import operator
 from typing import Any
 
@@ -18,6 +19,8 @@ from jax_nvfp4._runtime.operation import Operation
 _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
 _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context is split across the GPU
+_MOST_PARTIALS = 2**25  # features of spans' results in scratch, which is 128 MiB. More spans take several rounds.
+_SHORTEST_ROUND = 8  # spans, however many queries there are
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +103,8 @@ def _reference(
 
     out = jnp.where(positions >= length, jnp.nan, out * cache.v_scale)  # past the table
     if gate is not None:
-        out *= jax.nn.sigmoid(gate.astype(jnp.float32)).reshape(out.shape)
+        factors = jax.nn.sigmoid(gate.astype(jnp.float32)).reshape(out.shape)
+        out = jnp.where(jnp.isnan(factors).any(axis=-1, keepdims=True), jnp.nan, out * factors)  # as a bad value does
     out = jnp.where(positions < 0, 0, out)  # padding
     return [out.reshape(q.shape).astype(spec.out_dtype)]
 
@@ -117,18 +121,19 @@ def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any)
         "table_width": width,
         "page_shift": page_size.bit_length() - 1,
         "softmax_scale": spec.softmax_scale,
+        "soft_cap": spec.soft_cap or 0.0,
         "window": spec.window,
     }
-    if spec.soft_cap is not None:
-        options["soft_cap"] = spec.soft_cap
     is_decode = isinstance(queries, int) and (queries <= 1 or queries * group <= _FEW_ROWS)
     if not is_decode:
         return Launch(options)
     # Decode cuts each context into spans, and a second kernel merges their partial results.
     native = extension.load()
-    spans = -(-width * page_size // native.span_tokens(head_dim, cache.k.dtype.itemsize))
-    partials = jax.ShapeDtypeStruct((*q.shape[:-1], spans, native.partial_floats(head_dim)), jnp.float32)
-    return Launch(options, scratch={"partials": partials})
+    spans = native.most_spans(head_dim, cache.k.dtype.itemsize, width * page_size, spec.window)
+    in_round = jax.core.max_dim(_MOST_PARTIALS // jax.core.max_dim(math.prod(q.shape), 1), _SHORTEST_ROUND)
+    slots = jax.core.min_dim(spans, in_round + 1)  # one carries the total from round to round
+    partials = jax.ShapeDtypeStruct((*q.shape[:-1], slots, native.partial_floats(head_dim)), jnp.float32)
+    return Launch(options, scratch={"partials": partials}, shares_scratch=True)
 
 
 _ATTENTION = Operation(

@@ -33,6 +33,8 @@ class Step:
     results: Mapping[str, jax.ShapeDtypeStruct]
     scratch: Mapping[str, jax.ShapeDtypeStruct]
     """To XLA these are results too: memory from its scratch allocator would not last until a CUDA graph's replay."""
+    shares_scratch: bool
+    """Whether it takes any scratch of the same name and type that an earlier step of its operation had."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,6 +76,7 @@ class CustomCalls:
         self._results: list[_ResultBuffer] = []
         self._aliases: dict[int, int] = {}  # from an operand's index to that of the result that overwrites it
         self._steps: list[tuple[Step, dict[str, int | _ResultBuffer]]] = []  # an `int` is an operand's index
+        self._shared_scratch: dict[tuple[str, str, jax.ShapeDtypeStruct], _ResultBuffer] = {}
 
     def array(self, value: Value) -> jax.Array:
         """`value` as an array of XLA's. If the open call writes it, this makes that call and opens another."""
@@ -98,7 +101,10 @@ class CustomCalls:
                 self._operands.append(_padded(self.array(value), step.padding.get(name, 0)))
 
         written = {name: _ResultBuffer(type) for name, type in {**step.results, **step.scratch}.items()}
-        self._results.extend(written.values())
+        if step.shares_scratch:
+            for name, type in step.scratch.items():
+                written[name] = self._shared_scratch.setdefault((step.operation, name, type), written[name])
+        self._results.extend(buffer for buffer in written.values() if buffer not in self._results)
         for result, operand in step.updates.items():
             index = buffers[operand]
             assert isinstance(index, int)

@@ -49,3 +49,5 @@ class Launch:
     scratch: Mapping[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
     padding: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """How many zeros to append to buffers' last axes."""
+    shares_scratch: bool = False
+    """Whether this operation's steps in a chain may have the same scratch, since none touches it before its wait."""

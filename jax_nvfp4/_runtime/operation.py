@@ -156,6 +156,7 @@ class Operation:
             padding=launch.padding,
             results=self._result_types(call, avals),
             scratch=launch.scratch,
+            shares_scratch=launch.shares_scratch,
         )
         return calls.add(step, call.by_buffer(leaves))
 

@@ -1,7 +1,6 @@
 #include "attention/attention.h"
 
 #include "ffi/step.h"
-#include "geometry.h"
 
 namespace jax_nvfp4 {
 
@@ -15,6 +14,7 @@ void run_paged_attention(Step& step, Queue& queue) {
   p.table_width = step.integer("table_width", 1, kLongestContext >> p.page_shift);
   p.window = step.integer("window");
   p.softmax_scale = step.real("softmax_scale");
+  p.soft_cap = step.real("soft_cap");
 
   // The queries.
   const int64_t heads = int64_t{p.kv_heads.value} * p.group.value;
@@ -27,6 +27,7 @@ void run_paged_attention(Step& step, Queue& queue) {
   p.q = step.floats("q", {.count = tokens * heads * p.head_dim, .types = kAnyFloat, .vector = 4});
   p.q_scale = step.scalar("q_scale", /*optional=*/true);
   p.sinks = step.floats("sinks", {.count = heads, .optional = true});
+  p.gate = step.floats("gate", {.count = tokens * heads * p.head_dim, .vector = 2, .optional = true});
   p.out = step.floats("out", {.count = tokens * heads * p.head_dim, .vector = 2});
 
   // The cache.
@@ -39,11 +40,16 @@ void run_paged_attention(Step& step, Queue& queue) {
   p.k_scale = step.scalar("k_scale");
   p.v_scale = step.scalar("v_scale");
 
-  p.spans = ceil_div(p.table_width << p.page_shift, span_tokens(p.head_dim, bytes_of(p.k.dtype)));
-  p.partials = step.array<float>("partials", {.count = tokens * heads * p.spans * partial_floats(p.head_dim),
-                                              .types = {Buffer::kF32},
-                                              .vector = 2,
-                                              .optional = true});
+  // Decode's scratch. With too few slots for all the spans, a round needs one for a span and one for the
+  // total.
+  if (step.has_buffer("partials")) {
+    const int64_t slot = tokens * heads * partial_floats(p.head_dim);
+    const int spans = most_spans(p.head_dim, bytes_of(p.k.dtype), p.table_width << p.page_shift, p.window);
+    p.slots = slot ? step.rows("partials", slot, spans) : spans;
+    step.require(p.slots >= std::min(spans, 2), "partials is too small");
+    p.partials =
+        step.array<float>("partials", {.count = p.slots * slot, .types = {Buffer::kF32}, .vector = 2});
+  }
   paged_attention(queue, p);
 }
 

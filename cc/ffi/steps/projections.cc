@@ -1,5 +1,6 @@
 // The steps that multiply by a packed weight.
 #include "ffi/steps/weights.h"
+#include "matmul/heads.h"
 
 namespace jax_nvfp4 {
 namespace {
@@ -29,7 +30,7 @@ Scratch read_scratch(Step& step, const Variant& variant, const MatmulParams& p, 
           .terms = variant.activation_terms == 2 ? halves("terms", 2 * rows * p.k) : nullptr};
 }
 
-// All but the weights.
+// All but the weights and RoPE.
 Heads read_heads(Step& step, int64_t rows) {
   Heads heads = {.head_dim = read_head_dim(step), .eps = step.real("eps")};
   heads.inverse_head_dim = 1.0f / heads.head_dim;
@@ -42,23 +43,31 @@ Heads read_heads(Step& step, int64_t rows) {
   heads.slot_words = step.buffer("slots").type == Buffer::kI64 ? 2 : 1;
   heads.slots = step.array<uint32_t>("slots", {.count = rows, .types = {Buffer::kI32, Buffer::kI64}});
   heads.capacity = step.rows("k_out", kv_outputs, INT32_MAX);
-  if (step.has_buffer("cos")) {
-    const int64_t angles = rows * heads.head_dim / 2;
-    heads.cos = step.array<float>("cos", {.count = angles, .types = {Buffer::kF32}, .vector = 4});
-    heads.sin = step.array<float>("sin", {.count = angles, .types = {Buffer::kF32}, .vector = 4});
-  }
   for (int projection : {kQuery, kKey, kValue}) {
     const std::string& name = kProjectionNames[projection];
     const int64_t count = (projection == kQuery ? rows : heads.capacity) * heads.outputs_of(projection);
     heads.out[projection] = step.floats(name + "_out", {.count = count, .types = kAnyFloat, .vector = 4});
     heads.divisor[projection] = step.scalar(name + "_scale", /*optional=*/true);
-    heads.gain[projection] =
-        step.floats(name + "_norm", {.count = heads.head_dim, .vector = 4, .optional = true});
+    if (step.flag("has_" + name + "_norm")) {
+      const Floats gain =
+          step.floats(name + "_norm", {.count = heads.head_dim, .vector = 4, .optional = true});
+      heads.gain[projection] = gain ? gain : kUnitGains;
+    }
     if (projection != kQuery && step.buffer(name).data != heads.out[projection].data) {
       step.fail(name + "_out must be the same memory as " + name + ", since the cache is updated in place");
     }
   }
   return heads;
+}
+
+// It returns the angles of a row.
+int read_rope(Step& step, int64_t rows, Heads& heads) {
+  if (!step.has_buffer("cos")) return heads.head_dim / 2;
+  const int angles = step.integer("angles", 4, heads.head_dim / 2);
+  step.require(angles % 4 == 0, "angles must be a multiple of 4");
+  heads.cos = step.array<float>("cos", {.count = rows * angles, .types = {Buffer::kF32}, .vector = 4});
+  heads.sin = step.array<float>("sin", {.count = rows * angles, .types = {Buffer::kF32}, .vector = 4});
+  return angles;
 }
 
 Projected read_projected(Step& step, const Heads& heads, int64_t rows) {
@@ -114,7 +123,13 @@ void run_matmul(Step& step, Queue& queue) {
 void run_fused_qkv(Step& step, Queue& queue) {
   const int64_t rows = step.rows("slots", 1);
   Heads heads = read_heads(step, rows);
-  if (!step.has_buffer("x")) return finish_heads(queue, rows, read_projected(step, heads, rows), heads);
+  const int angles = read_rope(step, rows, heads);
+  const bool are_plain = are_plain_heads(heads.head_dim, angles);
+  if (!step.has_buffer("x")) {
+    const Projected projected = read_projected(step, heads, rows);
+    return are_plain ? finish_heads(queue, rows, projected, heads)
+                     : finish_any_heads(queue, rows, projected, heads, angles);
+  }
 
   int64_t x_rows;
   MatmulParams p = read_activations(step, heads.first_output[3], x_rows);
@@ -127,6 +142,7 @@ void run_fused_qkv(Step& step, Queue& queue) {
   scratch.projected = step.array<float>(
       "projected",
       {.count = std::min<int64_t>(rows, kProjectedRows) * p.n, .types = {Buffer::kF32}, .vector = 4});
+  if (!are_plain) return project_any_heads(queue, format, rows, p, heads, angles, scratch);
   fused_qkv(queue, format, rows, p, heads, scratch);
 }
 

@@ -1,0 +1,118 @@
+// Decode's scratch: how the spans' partial results are written, and the kernel that merges them.
+//
+// Each query and head has `slots` of them, of which the first is for its first span of the round.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "device/pdl.cuh"
+
+namespace jax_nvfp4 {
+
+// Writes a warp's slices, which are `stride` apart, for the rows that see the span. Whoever has the first
+// slice writes the maxima and sums too.
+template <class Layout, int Slices>
+__device__ __forceinline__ void write_partials(const Rows& rows, const Range (&seen)[2], int span,
+                                               const OutputSlice<Layout> (&slices)[Slices], int first_slice,
+                                               int stride, float2 row_max, FragC row_sums) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    if (!seen[r].meets(span * Layout::kSpan, Layout::kSpan)) continue;
+    const int slot = span - uint32_t(seen[r].first) / Layout::kSpan;
+    float* const to = rows.p.partials +
+                      (rows.head(lane / 4 + 8 * r) * rows.p.slots + slot) * partial_floats(Layout::kHeadDim);
+#pragma unroll
+    for (int i = 0; i < 2 * Slices; ++i) {
+      *reinterpret_cast<float2*>(to + 16 * (first_slice + i / 2 * stride) + Layout::feature(i % 2)) =
+          slices[i / 2].pair(r, i % 2);
+    }
+    if (first_slice == 0 && lane % 4 == 0) {
+      *reinterpret_cast<float2*>(to + Layout::kHeadDim) =
+          r ? float2{row_max.y, row_sums.z} : float2{row_max.x, row_sums.x};
+    }
+  }
+}
+
+// A CTA per query and head, and a thread per feature. It takes `Batch` spans at a time, and lane i works out
+// the factors of the batch's span i.
+template <int HeadDim, int Batch>
+__global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+  trigger_next_kernel(pdl);
+  constexpr int kPitch = partial_floats(HeadDim);
+  const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
+  const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
+  const float v_scale = *p.v_scale, sink = sink_logit(p, blockIdx.x);
+  const Range seen = visible_in_round(p, position, span);
+  const int end =
+      seen.last < 0 ? 0 : ((seen.last - (seen.first & -span)) >> (__ffs(span) - 1)) + 1;  // of its slots
+  float* const slots = p.partials + int64_t{blockIdx.x} * p.slots * kPitch;
+  float* const carried = slots + p.spans * kPitch;  // between rounds, in the form of a span's result
+  wait_for_previous_kernel();
+  if (p.spans_before > 0 && end == 0) return;  // an earlier round has finished it
+
+  // One batch is in flight while the one before is merged. Spans past the end are empty.
+  float2 next_max_and_sum;
+  float next_partials[Batch];
+  const auto fetch = [&](int first) {
+    const float* from = slots + first * kPitch;
+    const int count = min(end - first, Batch);
+    next_max_and_sum =
+        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoMax, 0};
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) next_partials[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
+  };
+  fetch(0);
+  const bool has_gate = p.gate && position >= 0;
+  const uint32_t gate = has_gate ? fetch_one(p.gate.from(int64_t{blockIdx.x} * HeadDim), threadIdx.x) : 0;
+
+  float total = 0, row_sum = 0, row_max = kNoMax;
+  if (p.spans_before > 0) {
+    total = carried[threadIdx.x];
+    row_max = carried[HeadDim];
+    row_sum = carried[HeadDim + 1];
+  }
+#pragma unroll 1
+  for (int first = 0; first < end; first += Batch) {
+    const float span_max = next_max_and_sum.x, span_sum = next_max_and_sum.y;
+    float partials[Batch];
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) partials[i] = next_partials[i];
+    if (first + Batch < end) fetch(first + Batch);
+
+    // A scan over the lanes gives the running maximum before and after each span.
+    float max_after = fmaxf(row_max, span_max);
+#pragma unroll
+    for (int distance = 1; distance < Batch; distance *= 2) {
+      max_after = fmaxf(max_after, __shfl_up_sync(ptx::kAllLanes, max_after, distance));
+    }
+    const float max_before = __shfl_up_sync(ptx::kAllLanes, max_after, 1);
+    const float total_factor = rescaling(lane ? max_before : row_max, max_after);
+    const float span_factor = rescaling(span_max, max_after);
+    row_max = __shfl_sync(ptx::kAllLanes, max_after, Batch - 1);
+
+    // Every thread merges the spans in order.
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      const auto of_span = [&](float value) { return __shfl_sync(ptx::kAllLanes, value, i); };
+      const float for_total = of_span(total_factor), for_span = of_span(span_factor);
+      total = merge(total, for_total, partials[i], for_span);
+      row_sum = merge(row_sum, for_total, of_span(span_sum), for_span);
+    }
+  }
+
+  if (end > 0 && seen.last < position) {  // a later round has more spans
+    __syncthreads();                      // all have read what was carried here
+    carried[threadIdx.x] = total;
+    if (threadIdx.x == 0) *reinterpret_cast<float2*>(carried + HeadDim) = {row_max, row_sum};
+    return;
+  }
+
+  if (has_gate) total = gated(total, widen_one(gate, p.gate.dtype));
+  row_sum = with_sink(row_sum, row_max, sink);
+  const bool spoiled = __syncthreads_or(!isfinite(total));
+  store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
+            to_output(total, output_factor(p, v_scale, position, row_sum, spoiled)));
+  flush_writes(pdl);
+}
+
+}  // namespace jax_nvfp4
