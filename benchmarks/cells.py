@@ -43,6 +43,11 @@ STEPS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256)  # rows that fill a tile
 MOST_ROWS = 8192  # up to which switches between kernels are timed
 GEMV_SHAPES = [(7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4)]  # M, K, L
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
+LONG_HEADS = {  # the Q heads, the KV heads and their size
+    "qwen3.5-35b": (16, 2, 256),
+    "gemma4-26b local": (16, 8, 256),
+    "gemma4-26b global": (16, 2, 512),
+}
 SUITES = (
     *("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches"),
     *("experts", "gemv", "qkv", "attention", "quantize"),
@@ -72,7 +77,7 @@ NAMES = {shape: name for name, shape in SHAPES.items()} | {(mlp.width, mlp.hidde
 @dataclasses.dataclass(frozen=True)
 class Cell:
     """In "gemv", `rows` is L and `format` the scales' layout. In "attention", it is `n` sequences of `k` positions
-    with `rows` queries each. In "quantize", `format` is the method. In "experts", `n` is an expert's width, `k` the
+    with `rows` queries each, `format` is the cache's, and `layer` names any `LONG_HEADS`. In "quantize", `format` is the method. In "experts", `n` is an expert's width, `k` the
     hidden size and `rows` the tokens."""
 
     suite: str
@@ -82,6 +87,7 @@ class Cell:
     rows: int
     dtype: str = "bfloat16"
     peers: tuple[str, ...] = ()
+    layer: str = ""
 
     @property
     def shape(self) -> str:
@@ -92,12 +98,16 @@ class Cell:
     def mlp(self) -> Mlp:
         return MLPS[self.shape]
 
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        return LONG_HEADS[self.layer] if self.layer else (Q_HEADS, KV_HEADS, HEAD_DIM)
+
     def fields(self) -> dict[str, object]:
         """What names it among the results."""
-        return {key: value for key, value in dataclasses.asdict(self).items() if key != "peers"}
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "peers" and value != ""}
 
     def __str__(self) -> str:
-        return f"{self.suite}: {self.format} {self.n} x {self.k}, {self.rows} rows of {self.dtype}"
+        return f"{self.suite}: {self.format} {self.n} x {self.k}, {self.rows} rows of {self.dtype} {self.layer}".strip()
 
 
 def cells(kernel_for: Callable[[int, int, int], str], mlp_tokens: Sequence[int] = MLP_TOKENS) -> Iterator[Cell]:
@@ -134,6 +144,10 @@ def cells(kernel_for: Callable[[int, int, int], str], mlp_tokens: Sequence[int] 
     yield from (Cell("qkv", "nvfp4", *SHAPES["8b.qkv"], rows, peers=("matmul",)) for rows in ROWS)
     for shape in ((64, 1024, 1), (1, 32768, 1), (1, 1024, 1), (1, 4096, 4096)):
         yield Cell("attention", "fp8", *shape, peers=("cudnn",))
+    for layer in LONG_HEADS:
+        for shape in ((64, 4096, 1), (1, 1024, 1)):
+            yield from (Cell("attention", format, *shape, layer=layer) for format in ("fp8", "bf16"))
+        yield Cell("attention", "fp8", 1, 4096, 4096, layer=layer)
     yield from (Cell("quantize", method, *SHAPES["8b.gate_up"], 1) for method in ("absmax", "search"))
     for n, k in SHAPES.values():
         for rows in (*ROWS, *PREFILL_ROWS):

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cells import MLP_TOKENS, MLPS, MOST_ROWS, NAMES, PORTABLE, PREFILL_ROWS, ROWS
+from cells import LONG_HEADS, MLP_TOKENS, MLPS, MOST_ROWS, NAMES, PORTABLE, PREFILL_ROWS, ROWS
 
 Row = dict[str, Any]
 
@@ -177,8 +177,13 @@ def _attention(rows: list[Row]) -> Iterator[str]:
         "[The manual](../../docs/performance.md#attentions-peers) has more peers."
     )
     columns = {"n": "Sequences", "k": "Context", "rows": "Queries", "floor": "Floor", "ours": "Ours"}
-    columns["cudnn"] = "cuDNN"
-    yield _table(list(columns.values()), [_figures(row, *columns) for row in rows])
+    yield _table([*columns.values(), "cuDNN"], [_figures(row, *columns, "cudnn") for row in rows if "layer" not in row])
+    if long := [row for row in rows if "layer" in row]:
+        lines = [
+            [row["layer"], "{}/{} x {}".format(*LONG_HEADS[row["layer"]]), *_figures(row, "format", *columns)]
+            for row in long
+        ]
+        yield _table(["Layer", "Q/KV heads", "Cache", *columns.values()], lines)
 
 
 def _quantize(rows: list[Row]) -> Iterator[str]:

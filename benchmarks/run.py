@@ -124,8 +124,12 @@ def choose(suites: list[str], peers: list[str], rows: list[int] | None = None) -
     ]
 
 
+def _is_of(row: Row, cell: Cell) -> bool:
+    return cell.fields().items() <= row.items() and row.get("layer", "") == cell.layer
+
+
 def _among(rows: list[Row], cell: Cell) -> Row | None:
-    return next((row for row in rows if cell.fields().items() <= row.items() and row.keys() >= set(cell.peers)), None)
+    return next((row for row in rows if _is_of(row, cell) and row.keys() >= set(cell.peers)), None)
 
 
 def measure_model(suite: str, read_tb_s: float) -> dict[str, Any]:

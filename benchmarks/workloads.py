@@ -17,6 +17,8 @@ from random_weights import drawn
 import jax_nvfp4
 from jax_nvfp4._formats.ggml import TYPES
 
+_CACHE_DTYPES = {"fp8": jnp.float8_e4m3fn, "bf16": jnp.bfloat16}
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -41,7 +43,9 @@ def least_work(cell: Cell) -> tuple[float, float]:
         return cell.rows * file_bytes("nvfp4", cell.n, cell.k), 0
     if cell.suite == "attention":
         pairs = cell.n * cell.rows * (cell.k - (cell.rows - 1) / 2)
-        return 2 * cell.n * cell.k * KV_HEADS * HEAD_DIM, 4 * pairs * Q_HEADS * HEAD_DIM
+        q_heads, kv_heads, head_dim = cell.heads
+        token_bytes = 2 * kv_heads * head_dim * np.dtype(_CACHE_DTYPES[cell.format]).itemsize
+        return cell.n * cell.k * token_bytes, 4 * pairs * q_heads * head_dim
     if cell.suite == "quantize":
         return 2 * cell.n * cell.k, 0
     return file_bytes(cell.format, cell.n, cell.k), 2 * cell.rows * cell.n * cell.k
@@ -187,9 +191,10 @@ def _qkv(cell: Cell, contender: str) -> Workload:
 
 
 def _attention(cell: Cell, contender: str) -> Workload:
-    q = _normal((cell.n, cell.rows, Q_HEADS, HEAD_DIM), cell.dtype)
+    q_heads, kv_heads, head_dim = cell.heads
+    q = _normal((cell.n, cell.rows, q_heads, head_dim), cell.dtype)
     pages = cell.n * cell.k // PAGE_SIZE
-    values, scale = _normal((pages, PAGE_SIZE, KV_HEADS, HEAD_DIM), jnp.float8_e4m3fn, 50), jnp.float32(0.02)
+    values, scale = _normal((pages, PAGE_SIZE, kv_heads, head_dim), _CACHE_DTYPES[cell.format], 50), jnp.float32(0.02)
     table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(cell.n, -1))
     positions = jnp.asarray(np.tile(np.arange(cell.k - cell.rows, cell.k), (cell.n, 1)))
     return Workload(

@@ -10,6 +10,7 @@ import pytest
 from oracle import activations, bits, relative_error
 
 from jax_nvfp4 import PagedKVCache, paged_attention
+from jax_nvfp4._ops import attention
 
 E4M3 = "float8_e4m3fn"
 
@@ -52,11 +53,19 @@ class Context:
     def queries(self, positions):
         return self.q[np.arange(len(positions))[:, None], np.clip(positions, 0, self.q.shape[1] - 1)]
 
-    def run(self, positions, **options):
-        options |= {"q_scale": 1.5} if self.q_dtype == E4M3 else {}
-        return np.asarray(paged_attention(self.queries(positions), self.cache, self.table, positions, **options))
+    def gates(self, positions, dtype):
+        """Each query has its own, wherever it is in a call. Those of padding are NaN."""
+        gates = 3 * activations(self.q.shape, "f4", seed=2)[np.arange(len(positions))[:, None], positions.clip(0)]
+        return np.where(positions[..., None, None] < 0, np.nan, gates).astype(dtype)
 
-    def exact(self, positions, window=10**9, softmax_scale=None, sinks=None):
+    def run(self, positions, repeats=1, gate=None, **options):
+        """With `repeats`, the call has every sequence so many times."""
+        options |= {"q_scale": 1.5} if self.q_dtype == E4M3 else {}
+        arrays = {"q": self.queries(positions), "page_table": self.table, "positions": positions, "gate": gate}
+        arrays = jax.tree.map(lambda array: np.concatenate([array] * repeats), arrays)
+        return np.asarray(paged_attention(cache=self.cache, **arrays, **options))[-len(positions) :]
+
+    def exact(self, positions, window=10**9, softmax_scale=None, sinks=None, soft_cap=None, gate=None):
         q = self.queries(positions).astype("f8") * (1.5 if self.q_dtype == E4M3 else 1)
         out = np.zeros(q.shape)
         for sequence, length in enumerate(self.lengths):
@@ -66,11 +75,15 @@ class Context:
                     seen = slice(max(0, position - window + 1), position + 1)
                     own = q[sequence, i].reshape(self.kv_heads, self.group, -1)
                     logits = own @ k[seen].transpose(1, 2, 0) * 0.03 * (softmax_scale or self.head_dim**-0.5)
+                    if soft_cap:
+                        logits = soft_cap * np.tanh(logits / soft_cap)
                     total = np.logaddexp.reduce(logits, axis=-1, keepdims=True)
                     if sinks is not None:
                         total = np.logaddexp(total, sinks.astype("f8").reshape(total.shape))
                     mean = np.exp(logits - total) @ v[seen].swapaxes(0, 1)
                     out[sequence, i] = 0.5 * mean.reshape(-1, self.head_dim)
+                    if gate is not None:
+                        out[sequence, i] /= 1 + np.exp(-gate[sequence, i].astype("f8"))
         return out
 
     def last(self, count):
@@ -89,9 +102,19 @@ KINDS = [
     {"dtype": "float16", "head_dim": 256, "group": 2, "kv_heads": 1},
     {"dtype": "float16", "head_dim": 64, "group": 70, "kv_heads": 1},
 ]
+LONG_HEADS = [
+    {"head_dim": 512, "group": 8},
+    {"dtype": "bfloat16", "head_dim": 512, "group": 3, "page_size": 64, "q_dtype": "float32"},
+    {"dtype": "float16", "head_dim": 512, "group": 20, "kv_heads": 1, "q_dtype": E4M3},
+]
+MANY = 120  # repeats of a sequence, from which decode takes the streaming kernel even for a short window
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, *map(on_gpu, LONG_HEADS)], ids=str)
 @pytest.mark.parametrize(("count", "options"), [(1, {}), (3, {"window": 300, "softmax_scale": 0.2}), (70, {})])
 def test_against_float64(kind, count, options, implementation):
     context = Context((1, 700, 257, 64), **kind)
@@ -104,17 +127,93 @@ def test_against_float64(kind, count, options, implementation):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + LONG_HEADS, ids=str)
 @pytest.mark.parametrize("window", [None, 333])
 def test_decode_and_prefill_give_the_same_bits(kind, window):
     context = Context((1100, 1100), **kind)
     whole = bits(context.run(context.last(1100), window=window))
     rng = np.random.default_rng(0)
     table = context.table
-    for count, spare in ((1, 0), (1, 0), (3, 0), (90, 7), (1, 9000), (3, 9000)):  # a wide table takes another kernel
+    # A wide table takes another kernel, and so do many sequences.
+    for count, spare, repeats in (
+        (1, 0, 1),
+        (1, 0, 1),
+        (3, 0, 1),
+        (90, 7, 1),
+        (1, 9000, 1),
+        (3, 9000, 1),
+        (3, 0, MANY),
+    ):
         context.table = np.pad(table, ((0, 0), (0, spare)), constant_values=2**30)
         positions = rng.integers(0, 1100, (2, count), dtype="i4")
-        np.testing.assert_array_equal(bits(context.run(positions, window=window)), whole[[[0], [1]], positions])
+        got = context.run(positions, repeats, window=window)
+        np.testing.assert_array_equal(bits(got), whole[[[0], [1]], positions])
+
+
+@pytest.mark.parametrize(
+    ("kind", "soft_cap", "gate_dtype"),
+    [
+        (LONG_HEADS[1], 2.0, "bfloat16"),
+        on_gpu(LONG_HEADS[0], None, "float32"),
+        on_gpu(KINDS[0], 50.0, "float16"),
+        on_gpu(KINDS[1], 1e38, None),
+        on_gpu(KINDS[2], 0.01, "bfloat16"),
+        on_gpu(KINDS[5], 5.0, "float32"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("count", [3, on_gpu(70)])
+def test_a_soft_cap_and_a_gate(kind, soft_cap, gate_dtype, count, implementation):
+    context = Context((1, 700, 257), **kind)
+    positions = context.last(count)
+    options = {"soft_cap": soft_cap, "gate": gate_dtype and context.gates(positions, gate_dtype), "window": 300}
+    options["sinks"] = np.full(context.kv_heads * context.group, 4, "f4")  # which are not capped
+    got = context.run(positions, out_dtype="f4", implementation=implementation, **options)
+    assert not got[positions < 0].any()
+    for own, want in zip(got, context.exact(positions, **options), strict=True):
+        assert relative_error(own, want) <= 6e-3
+
+
+def test_the_gate_comes_before_the_rounding(implementation):
+    context = Context((40,), head_dim=64)
+    positions = context.last(2)
+    run = functools.partial(context.run, positions, gate=context.gates(positions, "f4"), implementation=implementation)
+    np.testing.assert_array_equal(bits(run()), bits(run(out_dtype="f4").astype("bfloat16")))
+
+
+@pytest.mark.parametrize("head_dim", [256, on_gpu(512)])
+@pytest.mark.parametrize("count", [2, on_gpu(40)])
+def test_a_gate_may_be_infinite_but_a_nan_spoils_its_head(head_dim, count, implementation):
+    context = Context((40,), head_dim=head_dim)
+    positions = context.last(count)
+    gate = np.full(context.queries(positions).shape, np.inf, "f4")
+    gate[0, 0, 1, 0], gate[0, 1, 2, -1], gate[0, 1, 3] = np.nan, np.nan, -np.inf
+    want = context.run(positions, out_dtype="f4", implementation=implementation).copy()
+    want[0, 0, 1], want[0, 1, 2], want[0, 1, 3] = np.nan, np.nan, 0
+    got = context.run(positions, gate=gate, out_dtype="f4", implementation=implementation)
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "window"),
+    [(KINDS[0], None), (KINDS[3], 1500), (KINDS[5], None), (LONG_HEADS[0], None), (LONG_HEADS[1], 1500)],
+    ids=str,
+)
+def test_rounds_of_spans_change_no_bit(kind, window, monkeypatch):
+    """Nor do they cap, gate or add a sink more than once. With no scratch to spare, a round is eight spans."""
+    monkeypatch.setattr(attention, "_MOST_PARTIALS", 0)
+    context = Context((4500, 4500), **kind)
+    positions = np.array([[0, -1, 511, 512, 2047, 2048], [4499, 4498, 4096, 4095, 1024, 3000]], "i4")
+
+    def run(positions, repeats=1):
+        gate, sinks = context.gates(positions, "bfloat16"), random_sinks(context, "f4")
+        return context.run(positions, repeats, gate, window=window, sinks=sinks, soft_cap=6.0, out_dtype="f4")
+
+    prefill = run(np.tile(positions, 12))
+    assert np.isfinite(prefill).all()
+    for queries, repeats in ((slice(0, 6), 1), (slice(0, 1), 1), (slice(0, 6), 30), (slice(5, 6), 30)):
+        np.testing.assert_array_equal(bits(run(positions[:, queries], repeats)), bits(prefill[:, queries]))
 
 
 def random_sinks(context, dtype):
@@ -154,10 +253,9 @@ def test_a_sink_counts_once_however_the_context_is_split(kind, window):
     run = functools.partial(context.run, window=window, out_dtype="f4")
     whole = run(context.last(1100), sinks=sinks)
     np.testing.assert_array_equal(bits(whole[:, :, 0]), bits(run(context.last(1100))[:, :, 0]))  # -inf is no sink
-    positions, table = np.array([[0, 255, 1099], [256, 700, 63]], "i4"), context.table
-    for spare in (0, 9000):  # a wide table takes another kernel
-        context.table = np.pad(table, ((0, 0), (0, spare)))
-        np.testing.assert_array_equal(bits(run(positions, sinks=sinks)), bits(whole[[[0], [1]], positions]))
+    positions = np.array([[0, 255, 1099], [256, 700, 63]], "i4")
+    for repeats in (1, MANY):
+        np.testing.assert_array_equal(bits(run(positions, repeats, sinks=sinks)), bits(whole[[[0], [1]], positions]))
 
 
 @pytest.mark.gpu
@@ -169,25 +267,33 @@ def test_a_long_context():
 
 
 @pytest.mark.parametrize("dtype", [E4M3, "bfloat16", "float16"])
-@pytest.mark.parametrize(("copies", "spare"), [(1, 0), (1, 5000), (10, 0)])
-def test_what_a_query_does_not_read_cannot_reach_it(dtype, copies, spare, implementation):
+@pytest.mark.parametrize(
+    ("head_dim", "copies", "repeats"),
+    [(128, 1, 1), on_gpu(128, 1, MANY), (128, 10, 1), on_gpu(512, 1, 1), on_gpu(512, 10, 1)],
+)
+def test_what_a_query_does_not_read_cannot_reach_it(dtype, head_dim, copies, repeats, implementation):
     """Neither what lies between two windows, nor what only its neighbours read."""
-    context = Context((600,), dtype=dtype)
-    context.table = np.pad(context.table, ((0, 0), (0, spare)))
+    context = Context((600,), dtype=dtype, head_dim=head_dim)
     positions = np.tile(np.array([[30, 50, 590, 599]], "i4"), copies)
-    clean = context.run(positions, window=16, implementation=implementation)
+    clean = context.run(positions, repeats, window=16, implementation=implementation)
     for array in (context.k, context.v):
         array[context.slots(0, np.r_[:15, 31:35, 51:575])] = np.nan
     context.v[context.slots(0, np.array([595]))] = np.nan if dtype == E4M3 else np.inf
     context.table[0, 4:35] = 10**6
-    got = context.run(positions, window=16, implementation=implementation)
+    got = context.run(positions, repeats, window=16, implementation=implementation)
     np.testing.assert_array_equal(bits(got[positions < 595]), bits(clean[positions < 595]))
     assert np.isfinite(clean.astype("f4")).all() and not np.isfinite(got[positions > 595].astype("f4")).any()
 
 
 @pytest.mark.parametrize(
     ("head_dim", "dtype", "poison"),
-    [(64, "float16", np.inf), (128, E4M3, np.nan), (256, "bfloat16", -np.inf), (256, E4M3, np.nan)],
+    [
+        (64, "float16", np.inf),
+        (128, E4M3, np.nan),
+        (256, "bfloat16", -np.inf),
+        (256, E4M3, np.nan),
+        on_gpu(512, "bfloat16", np.inf),
+    ],
 )
 @pytest.mark.parametrize("feature", [3, -3])  # in prefill, the halves of a head of 256 are two CTAs'
 def test_one_value_that_is_not_finite_spoils_its_whole_head(head_dim, dtype, poison, feature, implementation):
@@ -206,9 +312,9 @@ def test_one_value_that_is_not_finite_spoils_its_whole_head(head_dim, dtype, poi
 
 
 @pytest.mark.parametrize("page", [-1, 21, 2**31 - 1, -(2**31)])
-@pytest.mark.parametrize("count", [1, 40])
-def test_a_page_or_position_out_of_range_gives_nan(page, count, implementation):
-    context = Context((80, 80, 80, 80))
+@pytest.mark.parametrize(("head_dim", "count"), [(128, 1), (128, 40), on_gpu(512, 1), on_gpu(512, 40)])
+def test_a_page_or_position_out_of_range_gives_nan(page, head_dim, count, implementation):
+    context = Context((80, 80, 80, 80), head_dim=head_dim)
     positions = context.last(count)
     clean = context.run(positions, implementation=implementation)
     context.table[0, 4] = page
@@ -232,18 +338,21 @@ def test_vmap_and_a_traced_scale(implementation):
     context = Context((40, 33))
     positions = context.last(3)
 
-    def one(q, positions, scale):
+    gate = context.gates(positions, "f4")
+
+    def one(q, positions, gate, scale):
         return paged_attention(
             q[:, None],
             context.cache,
             context.table,
             positions[:, None],
             softmax_scale=scale,
+            gate=gate[:, None],
             implementation=implementation,
         )[:, 0]
 
-    got = jax.jit(jax.vmap(one, (1, 1, None), 1))(context.queries(positions), positions, 0.05)
-    assert relative_error(got, context.exact(positions, softmax_scale=0.05)) <= 6e-3
+    got = jax.jit(jax.vmap(one, (1, 1, 1, None), 1))(context.queries(positions), positions, gate, 0.05)
+    assert relative_error(got, context.exact(positions, softmax_scale=0.05, gate=gate)) <= 6e-3
 
 
 @pytest.mark.parametrize("shape", [(0, 1), (2, 0)])
@@ -275,6 +384,9 @@ def test_a_prefill_has_no_scratch():
         ({"positions": np.zeros(2, "i4")}, r"positions has shape \(2,\); it must be \(2, 1\)"),
         ({"sinks": np.zeros(2, "f4")}, r"sinks has shape \(2,\); it must be \(4,\)"),
         ({"sinks": np.zeros(4, "i4")}, "sinks is int32"),
+        ({"gate": np.zeros((2, 1, 256), "f4")}, r"gate has shape \(2, 1, 256\); it must be \(2, 1, 4, 64\)"),
+        ({"gate": np.zeros((2, 1, 4, 64), "i4")}, "gate is int32"),
+        *(({"soft_cap": bad}, "soft_cap is .*positive and finite") for bad in (0, -30.0, np.inf)),
         ({"window": 0}, "window is 0"),
         ({"window": 1.5}, "window is 1.5"),
         ({"softmax_scale": np.nan}, "softmax_scale is nan"),

@@ -27,6 +27,9 @@ class Layer:
     head_dim: int
     dtype: str = "bfloat16"
     joined: bool = True
+    angles: int | None = None
+    v_norm: str | bool | None = None
+    """The dtype of its gains, or `True` for a norm without any."""
 
     def __post_init__(self):
         self.formats = self.formats if isinstance(self.formats, tuple) else (self.formats,) * 3
@@ -52,11 +55,13 @@ class Layer:
         rng = np.random.default_rng(rows)
         x = rng.normal(size=(rows, self.k)).astype(self.dtype)
         x[rows // 2 :][1:2] = 0
-        angles = rng.uniform(0, 100, (rows, self.head_dim // 2))
+        angles = rng.uniform(0, 100, (rows, self.angles or self.head_dim // 2))
         gains = {
             name: 2 * activations(self.head_dim, dtype, seed)
             for seed, (name, dtype) in enumerate((("q_norm", "bfloat16"), ("k_norm", "float32")))
         }
+        if self.v_norm:
+            gains["v_norm"] = self.v_norm is True or 2 * activations(self.head_dim, self.v_norm, 3)
         return x, gains | {"rope": (np.cos(angles).astype("f4"), np.sin(angles).astype("f4"))}
 
     def cache(self, rows, dtype=E4M3):
@@ -65,16 +70,16 @@ class Layer:
         k, v = activations((2, *empty.k.shape), dtype)
         return dataclasses.replace(empty, k=jnp.asarray(k), v=jnp.asarray(v))
 
-    def exact(self, x, q_norm=None, k_norm=None, rope=None, bias=0):
+    def exact(self, x, q_norm=None, k_norm=None, v_norm=None, rope=None, bias=0):
         y = x.astype("f8") @ self.weights[1] + np.asarray(bias).astype("f8")
         heads = [part.reshape(len(x), -1, self.head_dim) for part in np.split(y, np.cumsum(self.widths)[:2], axis=1)]
-        for i, gain in enumerate((q_norm, k_norm)):
+        for i, gain in enumerate((q_norm, k_norm, v_norm)):
             if gain is not None:
                 heads[i] = oracle.rms_norm(heads[i], gain)
-            if rope is not None:
-                low, high = np.split(heads[i], 2, axis=-1)
+            if rope is not None and i < 2:
+                low, high, rest = np.split(heads[i], rope[0].shape[-1] * np.array([1, 2]), axis=-1)
                 turned = (low + 1j * high) * (rope[0].astype("f8") + 1j * rope[1].astype("f8"))[:, None]
-                heads[i] = np.concatenate([turned.real, turned.imag], axis=-1)
+                heads[i] = np.concatenate([turned.real, turned.imag, rest], axis=-1)
         return heads
 
 
@@ -89,6 +94,14 @@ LAYERS = {
     "Q8_0 apart": Layer("Q8_0", 96, 4, 2, 64, joined=False),
     "other blocks": Layer(("Q2_K", "fp8_block", "Q3_K"), 256, 2, 1, 64, joined=False),
     "mixed": Layer(("Q4_K", "nvfp4", "Q6_K"), 256, 2, 1, 256, joined=False),
+}
+OTHER_HEADS = {
+    "512, in part": Layer("bf16", 72, 3, 1, 512, joined=False, angles=20, v_norm=True),
+    "512": Layer("nvfp4", 1040, 4, 2, 512, "float32", v_norm="float16"),
+    "a quarter turns": Layer("nvfp4", 592, 4, 2, 256, angles=32),
+    "most turns": Layer(("Q8_0", "bf16", "nvfp4"), 96, 3, 1, 64, joined=False, angles=28, v_norm="float32"),
+    "V's norm": Layer("bf16", 200, 4, 2, 256, v_norm=True),
+    "V's gains": Layer("nvfp4", 592, 2, 2, 128, v_norm="bfloat16"),
 }
 
 
@@ -108,10 +121,16 @@ def assert_close(got, want, layer):
     assert np.mean(got.astype("f8") == rounded) > 0.99
 
 
-@pytest.mark.parametrize("rows", [1, 37, 1300])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        pytest.param(name, rows, marks=() if name in LAYERS or rows == 37 else pytest.mark.gpu)
+        for name in LAYERS | OTHER_HEADS
+        for rows in (1, 37, 1300)
+    ],
+)
 def test_against_float64(name, rows, implementation):
-    layer = LAYERS[name]
+    layer = (LAYERS | OTHER_HEADS)[name]
     x, options = layer.inputs(rows)
     options["bias"] = activations(sum(layer.widths)) * (rows == 37)
     cache = layer.cache(rows)
@@ -162,6 +181,7 @@ def test_a_16_bit_cache_and_each_option_alone(given, dtype, implementation):
             for name in ("nvfp4", "nvfp4 apart", "Q4_K")
             for rows in (1, 20, 1300)
         ),
+        pytest.param(Layer("bf16", 72, 2, 1, 512, joined=False, angles=64), 1300, id="512", marks=pytest.mark.gpu),
     ],
 )
 def test_addend(layer, rows, implementation):
@@ -175,6 +195,18 @@ def test_addend(layer, rows, implementation):
         assert_close(got, want / scale, layer)
     with pytest.raises(ValueError, match=rf"addend has shape \({len(bias)},\); it must be \({rows}, {len(bias)}\)"):
         run(x, layer.weights[0], cache, slots, addend=bias)
+
+
+def test_v_from_the_weight_of_k_and_norms_without_gains(implementation):
+    layer = Layer("bf16", 72, 2, 1, 512, joined=False)
+    (wq, wk, _), dense = layer.weights
+    dense[:, -512:] = dense[:, -1024:-512]
+    x, options = layer.inputs(5)
+    options |= {"q_norm": True, "v_norm": True}
+    slots = np.arange(5)
+    q, cache = fused_qkv(x, (wq, wk, wk), layer.cache(5, "float16"), slots, implementation=implementation, **options)
+    for got, want, scale in zip((q, *stored(cache, slots)), layer.exact(x, **options), (1, *SCALES[1:]), strict=True):
+        assert_close(got, want / scale, layer)
 
 
 def test_ties_round_to_even_and_large_values_saturate(implementation):
@@ -212,10 +244,11 @@ def test_no_rows(implementation):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize(
+    ("name", "normalized"), [*((name, False) for name in LAYERS), *((name, True) for name in LAYERS | OTHER_HEADS)]
+)
 def test_a_token_has_the_same_bits_in_any_batch(name, normalized):
-    layer = LAYERS[name]
+    layer = (LAYERS | OTHER_HEADS)[name]
     x, options = layer.inputs(2100)
     cache, norm = layer.cache(2100, "float16"), activations(layer.k) if normalized else None
 
@@ -285,6 +318,9 @@ def test_the_cuda_lowering(name, calls):
         ({"slots": np.zeros(3, "f4")}, "slots is float32; it must be int32 or int64"),
         ({"q_norm": np.ones(128, "f4")}, r"q_norm has shape \(128,\); it must be \(64,\)"),
         ({"rope": (np.ones((3, 64), "f4"),) * 2}, r"rope's cos has shape \(3, 64\); it must be \(3, 32\)"),
+        ({"rope": (np.ones((3, 6), "f4"),) * 2}, r"rope's cos has shape \(3, 6\).*a smaller multiple of 4"),
+        ({"rope": (np.ones((3, 8), "f4"), np.ones((3, 32), "f4"))}, r"sin has shape \(3, 32\); it must be \(3, 8\)"),
+        ({"v_norm": np.ones(128, "f4")}, r"v_norm has shape \(128,\); it must be \(64,\)"),
         ({"rope": np.ones((2, 3, 32), "f4")}, "rope is a ndarray"),
         ({"bias": np.ones(128, "f4")}, r"bias has shape \(128,\); it must be \(384,\)"),
         *(({"eps": bad}, "eps is .*positive and finite") for bad in (0.0, -1e-6, np.inf, np.nan, 1e-60)),

@@ -338,7 +338,7 @@ def test_attention_is_split_by_kv_head(layout):
         assert oracle.cuda_calls(attention, *arguments) == ["chain"]
 
 
-def test_addend_and_sinks_are_split_with_their_heads(mesh):
+def test_addend_sinks_and_gate_are_split_with_their_heads(mesh):
     """A query that sees only itself gives its value, times its share beside the sink."""
     x, qkv, bias, _, cache = attention_inputs(mesh)
     addend, sinks, zeros = (
@@ -347,16 +347,19 @@ def test_addend_and_sinks_are_split_with_their_heads(mesh):
         np.zeros((1, 1), "i4"),
     )
 
+    gate, gain = activations((1, 1, 4, 64), "f4", 3), activations(64, "f4", 4)
+
     def attend(qkv, bias, cache):
-        q, cache = jax_nvfp4.fused_qkv(x[:, :1], qkv, cache, zeros, bias=bias, addend=addend)
-        return jax_nvfp4.paged_attention(q, cache, zeros, zeros, sinks=sinks, softmax_scale=0.01)
+        q, cache = jax_nvfp4.fused_qkv(x[:, :1], qkv, cache, zeros, bias=bias, addend=addend, v_norm=gain)
+        return jax_nvfp4.paged_attention(q, cache, zeros, zeros, sinks=sinks, softmax_scale=0.01, gate=gate)
 
     with jax.set_mesh(mesh):
         got, collectives = run(attend, qkv, bias, cache)
     total = x[0, 0] @ random_weight("nvfp4", 80, 512)[1] + np.asarray(bias) + addend
     q, k, v = np.split(total.reshape(8, 64), [4, 6])
     share = 1 / (1 + np.exp(sinks - 0.01 * (q * k.repeat(2, axis=0)).sum(axis=1)))
-    assert relative_error(np.asarray(got)[0, 0], share[:, None] * v.repeat(2, axis=0)) <= 6e-3 and not collectives
+    want = share[:, None] * oracle.rms_norm(v, gain).repeat(2, axis=0) / (1 + np.exp(-gate[0, 0]))
+    assert relative_error(np.asarray(got)[0, 0], want) <= 6e-3 and not collectives
 
 
 def test_attention_inside_shard_map():

@@ -230,12 +230,12 @@ def fused_qkv(case: Case, format: str, dtype: str, head_dim: int, cache_dtype: s
     *(
         (dtype, head_dim, 333 if (i + j) % 2 else None)
         for i, dtype in enumerate(["float8_e4m3fn", "bfloat16", "float16"])
-        for j, head_dim in enumerate([64, 128, 256])
+        for j, head_dim in enumerate([64, 128, 256, 512])
     )
 )
 def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | None) -> None:
     """Two sequences of 640 on shuffled pages, with 8 Q and 2 KV heads."""
-    rng, length, sequences = np.random.default_rng(0), 640, np.arange(2)[:, None]
+    rng, length = np.random.default_rng(0), 640
     table = rng.permutation(2 * length // 16).astype(np.int32).reshape(2, -1)
     pages = (80 * normal((2, table.size, 16, 2, head_dim)).clip(-5, 5)).astype(cache_dtype)
     scales = 0.03, 0.5
@@ -247,15 +247,19 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
     for count in (1, 3, 16, 17):  # from 17, the queries of a KV head are too many for decode
         calls[f"{count} queries"] = (rng.integers(0, length, (2, count), np.int32), table)
     calls["1 query and a wide table"] = (every[:, -1:].copy(), np.pad(table, ((0, 0), (0, 9000))))
+    calls["many sequences"] = (rng.integers(0, length, (128, 1), np.int32), np.tile(table, (64, 1)))
+
+    def at(array: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return array[np.arange(len(positions))[:, None] % 2, positions]
 
     def attend(calls: dict[str, Any], cache: PagedKVCache) -> dict[str, Any]:
         one = functools.partial(attention.paged_attention, window=window, implementation=case.implementation)
         return {name: one(q, cache, table, positions, sinks=sinks) for name, (q, positions, table) in calls.items()}
 
-    operands = {name: (q[sequences, positions], positions, table) for name, (positions, table) in calls.items()}
+    operands = {name: (at(q, positions), positions, table) for name, (positions, table) in calls.items()}
     results = case.compile(attend, operands, _cache(pages[0], pages[1], *scales))()
     for name, (positions, _) in list(calls.items())[1:]:
-        case.identical(f"{name} against prefill", results[name], results["prefill"][sequences, positions])
+        case.identical(f"{name} against prefill", results[name], at(results["prefill"], positions))
 
     some = np.arange(0, length, 9)
     keys, values = (_exact(one[table]).reshape(2, length, 2, head_dim).repeat(4, axis=2) for one in pages)
