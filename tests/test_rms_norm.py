@@ -46,6 +46,15 @@ def test_against_float64(features, dtype, gain_dtype, residual_dtype, implementa
     assert relative_error(got, want) <= 1e-5 + relative_error(want.astype(got.dtype), want)
 
 
+@pytest.mark.parametrize("with_residual", [True, False])
+def test_a_scale_multiplies_the_residual_too(with_residual, implementation):
+    x, gain = activations((3, 2816), "float32"), activations(2816, "float32", 2)
+    residual, dtype = (activations(x.shape, "float32", 3), "float32") if with_residual else (None, "bfloat16")
+    got = rms_norm(x, gain, residual=residual, scale=-0.07, out_dtype=dtype, implementation=implementation)
+    want = (oracle.rms_norm(x, gain) + (residual if with_residual else 0)) * -0.07
+    assert relative_error(got, want) <= 1e-5 + relative_error(want.astype(got.dtype), want)
+
+
 def test_vmap_and_no_rows(implementation):
     x, gains = activations((3, 5, 24), "float32"), activations((3, 24), "float32", 2)
     norm = functools.partial(rms_norm, implementation=implementation)
@@ -61,10 +70,10 @@ def test_vmap_and_no_rows(implementation):
 
 
 def test_derivatives(implementation):
-    shapes = {"x": (3, 24), "gain": 24, "residual": (3, 24)}
+    shapes = {"x": (3, 24), "gain": 24, "residual": (3, 24), "scale": ()}
     assert_derivatives(
         functools.partial(rms_norm, eps=0.1, implementation=implementation),
-        lambda x, gain, residual: oracle.rms_norm(x, gain, 0.1) + residual,
+        lambda x, gain, residual, scale: (oracle.rms_norm(x, gain, 0.1) + residual) * scale,
         {name: activations(shape, "float32", seed) for seed, (name, shape) in enumerate(shapes.items())},
         1e-5,
     )
@@ -89,6 +98,7 @@ def test_a_row_has_the_same_bits_in_any_batch(features, dtype):
         ({"residual": np.ones(4, "f4")}, r"residual has shape \(4,\); it must be \(2, 4\)"),
         ({"residual": np.ones((2, 4), "i4")}, "residual is int32"),
         ({"residual": np.ones((2, 4), "f4"), "out_dtype": "f2"}, "residual is float32; it must be float16"),
+        ({"scale": np.ones(4, "f4")}, r"scale has shape \(4,\); it must be \(\)"),
         ({"out_dtype": "i4"}, "out_dtype is int32"),
         ({"eps": 0}, "eps is 0; it must be positive"),
     ],

@@ -61,6 +61,41 @@ def test_against_float64(experts, k, dtype, normalize, implementation):
     assert np.isnan(np.asarray(gates)[np.isnan(logits.astype("f4")).any(axis=-1)]).all()
 
 
+def with_shared(logits, k, normalize, shared):
+    """The oracle's, and then the shared experts'."""
+    experts = logits.shape[-1] - shared
+    ids = np.broadcast_to(experts + np.arange(shared), (len(logits), shared))
+    always = ids, np.exp(-np.logaddexp(0, -logits[:, experts:].astype("f8")))
+    chosen = [experts_oracle.route(logits[:, :experts], k, normalize)] if k else []
+    return [np.concatenate(parts, axis=-1) for parts in zip(*chosen, always, strict=True)]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(("experts", "k", "shared"), [(256, 8, 1), (0, 0, 1), gpu(40, 35, 33)])
+def test_shared_experts_follow_the_chosen_with_their_sigmoids(experts, k, shared, implementation):
+    logits = awkward_logits(experts + shared, "float32")
+    ids, gates = route(logits, k, shared=shared, implementation=implementation)
+    want_ids, want_gates = with_shared(logits, k, True, shared)
+    np.testing.assert_array_equal(ids, want_ids)
+    np.testing.assert_allclose(gates, want_gates, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("k", "normalize", "shared"), [(3, True, 2), (3, False, 1), (0, False, 9)])
+def test_derivatives_with_shared_experts(k, normalize, shared, implementation):
+    assert_derivatives(
+        lambda logits: route(logits, k, normalize=normalize, shared=shared, implementation=implementation)[1],
+        lambda logits: with_shared(logits, k, normalize, shared)[1],
+        {"logits": activations((5, 9), "float32")},
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize(("shared", "message"), [(5, "shared is 5; it must be from 0 to 4"), (3, "k is 2; .* 1 to 1")])
+def test_too_many_shared_experts_are_refused(shared, message):
+    with pytest.raises(ValueError, match=message):
+        route(np.ones(4, "f4"), 2, shared=shared)
+
+
 def test_leading_axes_vmap_and_no_tokens(implementation):
     logits = activations((2, 3, 9), "float32")
     choose = functools.partial(route, k=2, implementation=implementation)

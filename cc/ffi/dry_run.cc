@@ -53,7 +53,7 @@ class Wiring {
     if (const auto* p = launch.argument<delta::Params>()) describe_delta(*p);
     describe_experts(launch);
     if (const auto* p = launch.argument<RmsNormParams>()) {
-      reads_early({{"gain", p->norm.gain.data}});
+      reads_early({{"gain", p->norm.gain.data}, {"scale", p->scale.data}});
       reads({{"x", p->x.data}, {"residual", p->residual.data}});
       writes({{"out", p->out.data}});
     }

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kMostWarps = 16;
 
-// A CTA per row. It takes what a matmul's norm has: gains, no residual, `normalized_dtype`, and aligned rows.
+// A CTA per row. It takes what a matmul's norm has: gains, no residual or scale, `normalized_dtype`, and
+// aligned rows.
 __global__ void rms_norm_kernel(Pdl pdl, const RmsNormParams p) {
   extern __shared__ float piece_sums[];
   trigger_next_kernel(pdl);
@@ -23,6 +24,7 @@ __global__ void rms_norm_kernel(Pdl pdl, const RmsNormParams p) {
 __global__ void general_rms_norm_kernel(Pdl pdl, const RmsNormParams p) {
   extern __shared__ float piece_sums[];
   trigger_next_kernel(pdl);
+  const float scale = p.scale ? load_one(p.scale, 0) : 1;
   wait_for_previous_kernel();
   const int64_t first = int64_t{blockIdx.x} * p.k;
   const Floats x = p.x.from(first), residual = p.residual.from(first);
@@ -53,6 +55,7 @@ __global__ void general_rms_norm_kernel(Pdl pdl, const RmsNormParams p) {
       values[i] = __fmul_rn(load_one(x, feature), inverse_rms);
       if (p.norm.gain) values[i] = __fmul_rn(values[i], load_one(p.norm.gain, feature));
       if (residual) values[i] = __fadd_rn(values[i], load_one(residual, feature));
+      values[i] = __fmul_rn(values[i], scale);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -68,7 +71,7 @@ void rms_norm(Queue& queue, int rows, const RmsNormParams& p) {
   if (rows == 0) return;
   const int pieces = ceil_div(p.k, kNormPiece);
   const bool is_usual =
-      p.norm.gain && !p.residual && p.out.dtype == normalized_dtype(p.x.dtype) && p.k % 8 == 0;
+      p.norm.gain && !p.residual && !p.scale && p.out.dtype == normalized_dtype(p.x.dtype) && p.k % 8 == 0;
   const int warps = std::min(ceil_div(pieces, is_usual ? kHeldPieces : 1), kMostWarps);
   queue.add("rms_norm", is_usual ? rms_norm_kernel : general_rms_norm_kernel,
             {.grid = dim3(rows), .block = dim3(32 * warps), .shared_bytes = pieces * int{sizeof(float)}}, p);

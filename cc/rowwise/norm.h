@@ -22,6 +22,7 @@ struct RmsNormParams {
   Norm norm;
   Floats residual, out;  // [rows, k]
   int k;
+  Floats scale;  // one number, which multiplies the sum with the residual; or none
 };
 
 void rms_norm(Queue& queue, int rows, const RmsNormParams& p);

@@ -29,14 +29,19 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const Route
   wait_for_previous_kernel();
   const int64_t row = blockIdx.x * kWarps + threadIdx.y;
   if (row >= p.rows) return;
-  const int lane = threadIdx.x;
-  const Floats logits = p.logits.from(row * p.experts);
-  int32_t* const ids = p.ids + row * p.top_k;
-  float* const gates = p.gates + row * p.top_k;
+  const int lane = threadIdx.x, width = p.experts + p.shared;
+  const Floats logits = p.logits.from(row * width);
+  int32_t* const ids = p.ids + row * (p.top_k + p.shared);
+  float* const gates = p.gates + row * (p.top_k + p.shared);
 
   uint32_t held[Held];
 #pragma unroll
-  for (int i = 0; i < Held; ++i) held[i] = fetch_one(logits, min(32 * i + lane, p.experts - 1));
+  for (int i = 0; i < Held; ++i) held[i] = fetch_one(logits, min(32 * i + lane, width - 1));
+#pragma unroll 1
+  for (int i = lane; i < p.shared; i += 32) {  // the shared experts, while those loads are in flight
+    ids[p.top_k + i] = p.experts + i;
+    gates[p.top_k + i] = __frcp_rn(__fadd_rn(1, expf(-load_one(logits, p.experts + i))));
+  }
 #pragma unroll
   for (int i = 0; i < Held; ++i)
     held[i] = 32 * i + lane < p.experts ? key_of(widen_one(held[i], logits.dtype)) : 0;

@@ -19,15 +19,19 @@ class _Spec:
     out_dtype: np.dtype
 
 
-def _contract(spec: _Spec, x: Any, gain: Any = None, residual: Any = None) -> list[jax.ShapeDtypeStruct]:
+def _contract(
+    spec: _Spec, x: Any, gain: Any = None, residual: Any = None, scale: Any = None
+) -> list[jax.ShapeDtypeStruct]:
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"rms_norm: x has shape {x.shape}; its last axis must hold at least one feature")
     checks.floats("rms_norm: gain", gain, x.shape[-1:], "one per feature")
+    checks.floats("rms_norm: scale", scale, (), "a scalar")
     return [projection.result_type("rms_norm", x.shape, spec.out_dtype, residual)]
 
 
-def _reference(spec: _Spec, x: jax.Array, gain: Any = None, residual: Any = None) -> list[jax.Array]:
-    return [projection.plus(projection.rms_norm(x, gain, spec.eps), residual).astype(spec.out_dtype)]
+def _reference(spec: _Spec, x: jax.Array, gain: Any = None, residual: Any = None, scale: Any = None) -> list[jax.Array]:
+    total = projection.plus(projection.rms_norm(x, gain, spec.eps), residual)
+    return [(total if scale is None else total * scale.astype(np.float32)).astype(spec.out_dtype)]
 
 
 def _jvp(spec: _Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
@@ -43,6 +47,7 @@ _RMS_NORM: Operation = Operation(
         "x": Buffer(Access.AWAITED, rows=True),
         "gain": Buffer(Access.EARLY),
         "residual": Buffer(Access.AWAITED, rows=True),
+        "scale": Buffer(Access.EARLY),
     },
     options={"features": int, "eps": float},
     contract=_contract,
@@ -58,10 +63,11 @@ def rms_norm(
     *,
     eps: float = 1e-6,
     residual: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`residual + x / sqrt(mean(x**2) + eps) * gain` over the last axis, in float32 and rounded once.
+    """`(residual + x / sqrt(mean(x**2) + eps) * gain) * scale` over the last axis, in float32 and rounded once.
 
     With the CUDA kernel, a row's bits depend on that row alone. It is differentiable in every array.
 
@@ -70,11 +76,12 @@ def rms_norm(
       gain: `[features]`; by default ones.
       eps: what is added to the mean square.
       residual: an array of `x`'s shape and the result's dtype.
+      scale: a scalar, such as a Gemma layer's; by default 1.
       out_dtype: one of those three types; by default `residual`'s, or else `x`'s.
       implementation: as in `matmul`.
     """
     x = checks.operand("rms_norm: x", x)
-    given = checks.operands("rms_norm", gain=gain, residual=residual)
+    given = checks.operands("rms_norm", gain=gain, residual=residual, scale=scale)
     out_dtype = projection.result_dtype("rms_norm", out_dtype, x, given.get("residual"))
     spec = _Spec(checks.positive("rms_norm: eps", eps), out_dtype)
     _contract(spec, x, **given)
@@ -92,4 +99,5 @@ def rms_norm(
         x=meshes.Placed(x, whole_rows),
         gain=meshes.Placed(given.get("gain"), meshes.spec()),
         residual=meshes.Placed(given.get("residual"), whole_rows),
+        scale=meshes.Placed(given.get("scale"), meshes.spec()),
     )

@@ -9,14 +9,17 @@
 namespace jax_nvfp4 {
 
 void run_route(Step& step, Queue& queue) {
-  const int experts = step.integer("experts", 1, 1 << 30), top_k = step.integer("top_k", 1, experts);
-  const int64_t rows = step.rows("logits", experts, 1 << 30);
-  route(queue, {.logits = step.floats("logits", {.count = rows * experts}),
-                .ids = step.array<int32_t>("ids", {.count = rows * top_k, .types = {Buffer::kI32}}),
-                .gates = step.array<float>("gates", {.count = rows * top_k, .types = {Buffer::kF32}}),
+  const int shared = step.integer("shared", 0, 1 << 29),
+            experts = step.integer("experts", shared ? 0 : 1, 1 << 30);
+  const int top_k = step.integer("top_k", experts ? 1 : 0, experts);
+  const int64_t rows = step.rows("logits", experts + shared, 1 << 30), slots = rows * (top_k + shared);
+  route(queue, {.logits = step.floats("logits", {.count = rows * (experts + shared)}),
+                .ids = step.array<int32_t>("ids", {.count = slots, .types = {Buffer::kI32}}),
+                .gates = step.array<float>("gates", {.count = slots, .types = {Buffer::kF32}}),
                 .rows = int(rows),
                 .experts = experts,
                 .top_k = top_k,
+                .shared = shared,
                 .normalize = step.flag("normalize")});
 }
 

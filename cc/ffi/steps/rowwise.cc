@@ -23,7 +23,8 @@ void run_rms_norm(Step& step, Queue& queue) {
                      .inverse_features = 1.0f / features},
             .residual = step.floats("residual", {.count = count, .optional = true}),
             .out = step.floats("out", {.count = count, .vector = vector}),
-            .k = features});
+            .k = features,
+            .scale = step.floats("scale", {.count = 1, .optional = true})});
 }
 
 }  // namespace jax_nvfp4
