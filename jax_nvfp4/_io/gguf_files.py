@@ -34,6 +34,8 @@ class _Reader(GGUFReader):
 class Part:
     """One GGUF file."""
 
+    AN_ARRAY = "an array"  # what `settings` gives for one
+
     def __init__(self, file: Path) -> None:
         self.file = file
         reader = _Reader(file)
@@ -104,7 +106,7 @@ class Part:
         def value(key: str) -> Any:
             field = self._fields[key]
             if field.types[0] == GGUFValueType.ARRAY:
-                return "an array"
+                return self.AN_ARRAY
             return self.text(key) if field.types[0] == GGUFValueType.STRING else field.contents()
 
         return {key.removeprefix(prefix): value(key) for key in self._fields if key.startswith(prefix)}

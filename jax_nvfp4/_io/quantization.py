@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jax_nvfp4._io.settings import Rule, Settings, anything, each
 
-_BLOCK_KEYS = ("quantization_config", "compression_config")  # of config.json
+BLOCK_KEYS = ("quantization_config", "compression_config")  # of config.json
 
 _METHODS = (
     *("modelopt", "modelopt_fp4", "modelopt_mixed"),
@@ -127,7 +127,7 @@ _BLOCK: dict[str, Rule] = {
 
 def checked_blocks(config: Settings) -> list[Settings]:
     """The quantization settings in `config`, a config.json, and in the hf_quant_config.json beside it."""
-    outer = [model.section(key) for model in (config, config.section("text_config")) for key in _BLOCK_KEYS]
+    outer = [model.section(key) for model in (config, config.section("text_config")) for key in BLOCK_KEYS]
     outer.append(Settings.read(config.file.with_name("hf_quant_config.json")))
     # ModelOpt's own layout has the settings one level down, beside the producer's name.
     blocks = [block for parent in outer for block in (parent, parent.section("quantization"))]

@@ -32,7 +32,7 @@ def _contract(spec: _Spec, logits: Any) -> list[jax.ShapeDtypeStruct]:
     experts = logits.shape[-1] - spec.shared
     if not min(1, experts) <= spec.top_k <= experts:
         raise ValueError(
-            f"route: k is {spec.top_k}; it must be from {min(1, experts)} to {experts}, the number of experts to choose from"
+            f"route: k is {spec.top_k}; it must be from {min(1, experts)} to {experts}, the number of routed experts"
         )
     shape = (*logits.shape[:-1], spec.top_k + spec.shared)
     return [jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)]

@@ -113,6 +113,24 @@ def interleave(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
 
 
 @jax.jit
+def take_outputs(w: QuantizedWeight, outputs: jax.Array) -> QuantizedWeight:
+    """Those outputs of a matrix, in that order. Nothing is rounded."""
+    packed = FORMATS[w.format].pack(*(field[outputs] for field in _fields(w)))
+    scale = w._scale[outputs] if w._scale.ndim else w._scale
+    return wrap(w.format, (w.shape[0], len(outputs)), packed, scale, w._pre_quant_scale)
+
+
+@jax.jit
+def join_stacks(first: QuantizedWeight, second: QuantizedWeight) -> QuantizedWeight:
+    """The matrices of two stacks of one format and `(K, N)`, which have no `pre_quant_scale`."""
+    scales = [w._scale for w in (first, second)]
+    if scales[0].ndim != scales[1].ndim:  # one has a scale per output, so both get that
+        scales = [jnp.broadcast_to(scale.reshape(len(scale), -1), (len(scale), first.shape[2])) for scale in scales]
+    packed = jnp.concatenate([first._packed, second._packed])
+    return dataclasses.replace(first, _packed=packed, _scale=jnp.concatenate(scales))
+
+
+@jax.jit
 def _stack(weights: list[QuantizedWeight]) -> QuantizedWeight:
     *inner, k, n = weights[0].shape
     if any(w._scale.ndim > len(inner) for w in weights):  # one has a scale per output, so all get that

@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen and gpt-oss, from a checkpoint to tokens. `_decoder.py` is the whole forward pass."""
+"""Llama, Mistral, Qwen, Gemma and gpt-oss, from a checkpoint to tokens. `_decoder.py` is the whole forward pass."""
 
 from jax_nvfp4.models._load import load
 from jax_nvfp4.models._model import Generation, Model

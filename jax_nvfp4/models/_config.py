@@ -2,22 +2,22 @@
 
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_nvfp4._base import checks
 from jax_nvfp4._io import quantization
 from jax_nvfp4._io.settings import Settings
-from jax_nvfp4.models import _end_tokens, _mixture, _rope, _understood
-from jax_nvfp4.models._decoder import Attention
-from jax_nvfp4.models._families import FAMILIES, Family, Windows
+from jax_nvfp4.models import _end_tokens, _mixers, _mixture, _understood
+from jax_nvfp4.models._families import FAMILIES, Family
+from jax_nvfp4.models._mixers import MOST_HEADS, Mixers, Sizes
 from jax_nvfp4.models._mixture import Mixture
 from jax_nvfp4.models._rope import MOST_POSITIONS, Rope
+from jax_nvfp4.models._weights import DeltaHeads, Heads
 
-# Far above any real model's: Llama 3.1 405B has 126 layers, 128 heads and an MLP of 53,248.
-_MOST_LAYERS, _MOST_HEADS, _MOST_FEATURES = 1024, 4096, 2**20
+# Far above any real model's: Llama 3.1 405B has 126 layers and an MLP of 53,248.
+_MOST_LAYERS, _MOST_FEATURES = 1024, 2**20
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 # What config.json's keys are called under a GGUF file's architecture.
 _GGUF_KEYS = {
@@ -33,7 +33,16 @@ _GGUF_KEYS = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
 }
+# Where layers differ, these may have a value for each.
+_GGUF_ARRAYS = ("attention.head_count_kv", "attention.sliding_window_pattern", "attention.recurrent_layers")
 
 
 class Biases(NamedTuple):
@@ -44,27 +53,23 @@ class Biases(NamedTuple):
     mlp: bool | None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Sizes:
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Config:
+    family: Family
     layers: int
     hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    intermediate: int  # the width of a plain MLP, or of a shared expert
+    heads: int  # of Q
     context: int
     eps: float
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Config(_Sizes):
-    family: Family
-    attention: tuple[Attention, ...]  # of each layer
+    logit_cap: float | None
+    mixers: tuple[Heads | DeltaHeads, ...]  # of each layer
     ropes: tuple[Rope, ...]
     mixture: Mixture | None
     biases: Biases
     tied: bool
     end_tokens: tuple[int, ...]
+    draft_blocks: range = range(0)  # those of a GGUF file that follow the layers, for MTP
     quantized_cache: bool = False  # whether the checkpoint declares one
     cache_problem: str | None = None  # why our FP8 cache cannot stand for the declared one, if it cannot
 
@@ -82,39 +87,33 @@ def from_folder(folder: Path) -> Config:
     file = folder / "config.json"
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing; a model is a folder with a config.json, or a GGUF file")
-    config = Settings.read(file)
-    family = _json_family(config)
+    outer = Settings.read(file)
+    family = _json_family(outer)
+    is_nested = family.multimodal and outer.get("text_config") is not None
+    config = outer.section("text_config") if is_nested else outer
     assumed = {key: value for key, value in family.defaults.items() if config.values.get(key) is None}
     config = dataclasses.replace(config, values={**config.values, **assumed})
-    quantized_cache, cache_problem = _cache(quantization.checked_blocks(config))
-    # A null, unlike an absent key, is one KV head per query head in every family.
-    default_kv_heads = None if "num_key_value_heads" in config.values else family.kv_heads
-    sizes = _sizes(config, context=family.context, head_dim=family.head_dim, kv_heads=default_kv_heads)
-
-    layer_types, window = _layer_types(config, family, sizes.layers)
-    by_type = {name: _rope.from_json(config, name, sizes.head_dim, sizes.context) for name in sorted(set(layer_types))}
-    ropes = tuple(dict.fromkeys(by_type.values()))
-    attention = [Attention(window if name == _SLIDING else None, ropes.index(by_type[name])) for name in layer_types]
-    context = min(_before_dual_chunks(config), *(rope.context for rope in ropes))
+    quantized_cache, cache_problem = _cache(quantization.checked_blocks(outer))
+    sizes = _sizes(config, family)
+    mixers = _mixers.from_json(config, family, sizes)
 
     bias = None if config.get("attention_bias") is None else config.flag("attention_bias")
     mlp_bias = config.flag("mlp_bias")
-    ends = _end_tokens.of_folder(config)
-    tied = config.flag("tie_word_embeddings")
-    mixture = _mixture.from_json(config, family, sizes.layers)
-    _understood.check_json(config, family, sizes.head_dim)
-    return Config(
-        **vars(dataclasses.replace(sizes, context=context)),
-        family=family,
-        attention=tuple(attention),
-        ropes=ropes,
-        mixture=mixture,
-        biases=Biases(True, None, mlp_bias) if family.qkv_bias else Biases(bias, bias, mlp_bias),
-        tied=tied,
-        end_tokens=tuple(dict.fromkeys(ends)),
+    if bias and family.gated_attention:
+        raise config.error("attention_bias", "biases on gated attention are not supported")
+    result = Config(
+        **_common(config, family, sizes, mixers),
+        mixture=_mixture.from_json(config, family, sizes.layers),
+        biases=Biases(_qkv_bias(family, bias), None if family.qkv_bias else bias, mlp_bias),
+        tied=outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
+        end_tokens=tuple(dict.fromkeys(_end_tokens.of_folder(outer))),
         quantized_cache=quantized_cache,
         cache_problem=cache_problem,
     )
+    _understood.check_json(config, family, mixers.head_dim)
+    if is_nested:
+        _understood.check_around(outer, config)
+    return result
 
 
 def from_gguf(file: Path) -> Config:
@@ -125,35 +124,39 @@ def from_gguf(file: Path) -> Config:
     if general.get("type") == "adapter":
         raise general.error("type", "merge the adapter into its model first, with llama-export-lora")
     prefix = f"{first.text('general.architecture')}."
-    metadata = Settings(first.file, first.settings(prefix), prefix, _GGUF_KEYS)
+    values = first.settings(prefix)
+    metadata = Settings(first.file, values, prefix, _GGUF_KEYS)
     families = {family.gguf: family for family in FAMILIES.values() if family.gguf}
     family = _family(general, "architecture", families, metadata)
-    sizes = _sizes(metadata, context=family.context)  # llama.cpp has no defaults by family for the heads
+    if family.global_heads or family.delta_nets:
+        values |= {key: first.numbers(prefix + key) for key in _GGUF_ARRAYS if values.get(key) == first.AN_ARRAY}
 
-    rope = _rope.from_gguf(metadata, sizes.head_dim, sizes.context, truncate=family.gguf_truncates_yarn)
-    if stored := tensors.get("rope_freqs.weight"):  # Llama 3's scaling, as a divisor of each frequency
-        if stored.shape != (sizes.head_dim // 2,):
-            raise stored.error(f"is {stored}, but it must hold one float per pair: [{sizes.head_dim // 2}]")
-        stored.check_factors()
-        rope = dataclasses.replace(rope, frequencies=tuple((rope.frequencies / stored.factors()).tolist()))
-    windows = _gguf_windows(metadata, family, sizes.layers, rope.context)
-    mixture = _mixture.from_gguf(metadata, family, sizes.layers)
-    _understood.check_gguf(metadata, sizes.head_dim)
-
-    ends = _end_tokens.of_gguf(first)
-    return Config(
-        **vars(dataclasses.replace(sizes, context=rope.context)),
-        family=family,
-        attention=tuple(Attention(window, rope=0) for window in windows),
-        ropes=(rope,),
-        mixture=mixture,
-        biases=Biases(qkv=family.qkv_bias or None, out=None, mlp=None),
+    sizes = _sizes(metadata, family)
+    blocks = sizes.layers
+    if family.delta_nets:
+        sizes = sizes._replace(layers=blocks - metadata.count("nextn_predict_layers", 0, least=0, most=blocks - 1))
+    mixers = _mixers.from_gguf(metadata, family, sizes, tensors)
+    result = Config(
+        **_common(metadata, family, sizes, mixers),
+        mixture=_mixture.from_gguf(metadata, family, sizes.layers),
+        biases=Biases(qkv=_qkv_bias(family, None), out=None, mlp=None),
         tied=True,  # if the file has no head
-        end_tokens=tuple(dict.fromkeys(ends)),
+        end_tokens=tuple(dict.fromkeys(_end_tokens.of_gguf(first))),
+        draft_blocks=range(sizes.layers, blocks),
     )
+    _understood.check_gguf(metadata, family, mixers.head_dim)
+    return result
+
+
+def _qkv_bias(family: Family, declared: bool | None) -> bool | None:
+    return False if family.gated_attention else family.qkv_bias or declared
 
 
 def _json_family(config: Settings) -> Family:
+    """The text model of a multimodal one may be saved alone, with `_text` after its type."""
+    for name, row in FAMILIES.items():
+        if row.multimodal and config.get("model_type") == f"{name}_text":
+            return row
     named = next((name for name, row in FAMILIES.items() if config.get("architectures") == [row.architecture]), None)
     return _family(config, "model_type", FAMILIES, config, default=named)
 
@@ -172,78 +175,37 @@ def _family(
     return families[name]
 
 
-def _sizes(settings: Settings, *, context: int, head_dim: int | None = None, kv_heads: int | None = None) -> _Sizes:
-    """The keywords are the defaults."""
-    hidden = settings.count("hidden_size", most=_MOST_FEATURES)
-    heads = settings.count("num_attention_heads", most=_MOST_HEADS)
-    if kv_heads is None or heads % kv_heads:
-        kv_heads = heads
-    kv_heads = settings.count("num_key_value_heads", kv_heads, most=_MOST_HEADS)
-    if heads % kv_heads:
-        raise settings.error("num_key_value_heads", f"it must divide the {heads} query heads")
-    head_dim = settings.count("head_dim", head_dim or hidden // heads, most=_MOST_FEATURES)
-    if head_dim not in (64, 128, 256):
-        raise ValueError(f"{settings.file}: the heads have {head_dim} features; attention needs 64, 128 or 256")
-    return _Sizes(
+def _sizes(settings: Settings, family: Family) -> Sizes:
+    for key, reason in family.refused.items():
+        if settings.get(key):
+            raise settings.error(key, reason)
+    return Sizes(
+        hidden=settings.count("hidden_size", most=_MOST_FEATURES),
+        heads=settings.count("num_attention_heads", most=MOST_HEADS),
         layers=settings.count("num_hidden_layers", most=_MOST_LAYERS),
-        hidden=hidden,
-        intermediate=settings.count("intermediate_size", most=_MOST_FEATURES),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        context=settings.count("max_position_embeddings", context, most=MOST_POSITIONS),
-        eps=settings.real("rms_norm_eps", 1e-6, least=1e-30, most=1),
+        context=settings.count("max_position_embeddings", family.context, most=MOST_POSITIONS),
     )
 
 
-def _layer_types(config: Settings, family: Family, layers: int) -> tuple[list[str], int | None]:
-    """The type of each layer, and the window of those that slide."""
-    window = _window(config, family)
-    listed = config.get("layer_types")
-    if not listed:
-        first, step = layers if window is None else 0, 2 if family.windows is Windows.EVEN_LAYERS else 1
-        if window and family.windows is Windows.LATER_LAYERS_IF_ON:
-            first = config.count("max_window_layers", family.first_window_layer, least=0, most=MOST_POSITIONS)
-        return [_SLIDING if layer in range(first, layers, step) else _FULL for layer in range(layers)], window
-
-    if not isinstance(listed, list):
-        raise config.error("layer_types", f"it must be a list of {_FULL!r} and {_SLIDING!r}")
-    for layer, name in enumerate(listed):
-        if name not in (_FULL, _SLIDING):
-            raise config.error("layer_types", f"layer {layer} is {name!r:.50}, but only {_FULL!r} and {_SLIDING!r} run")
-    if _SLIDING not in listed:  # then its length is of no account, and people who drop layers leave it as it was
-        return [_FULL] * layers, None
-    if len(listed) != layers:
-        raise config.error("layer_types", f"it has {len(listed)} entries for {layers} layers")
-    if window is None:
-        switch = " with use_sliding_window true" * family.windows.has_switch
-        reason = "this family has none" if family.windows is Windows.NEVER else f"there is no sliding_window{switch}"
-        raise config.error("layer_types", f"some layers have a sliding window, but {reason}")
-    return listed, window
-
-
-def _window(config: Settings, family: Family) -> int | None:
-    switched_on = config.flag("use_sliding_window")
-    # A null, unlike an absent key, is no window.
-    if config.values.get("sliding_window", family.window) is None:
-        return None
-    if family.windows is Windows.NEVER:
-        if switched_on and config.get("sliding_window"):
-            raise config.error("use_sliding_window", "this family has no sliding-window layers")
-        return None
-    if family.windows.has_switch and not switched_on:
-        return None
-    return config.count("sliding_window", family.window, most=MOST_POSITIONS)
-
-
-def _gguf_windows(metadata: Settings, family: Family, layers: int, context: int) -> list[int | None]:
-    """Of each layer."""
-    if family.windows is Windows.EVEN_LAYERS:
-        window = metadata.count("sliding_window", most=MOST_POSITIONS)
-        return [None if layer % 2 else window for layer in range(layers)]
-    if 0 < metadata.count("sliding_window", 0, least=0, most=MOST_POSITIONS) < context:
-        raise metadata.error("sliding_window", "llama.cpp ignores it in this architecture, and other engines do not")
-    return [None] * layers
+def _common(settings: Settings, family: Family, sizes: Sizes, mixers: Mixers) -> dict[str, Any]:
+    """The fields of a `Config` that come from either kind of file in the same way."""
+    if not any(isinstance(heads, Heads) for heads in mixers.layers):
+        raise settings.error("num_hidden_layers", "these are all delta nets, and a model needs a layer of attention")
+    has_shared = family.experts and family.experts.shared
+    width = "shared_expert_intermediate_size" if has_shared else "intermediate_size"
+    has_cap = family.logit_cap and settings.get("final_logit_softcapping")
+    return {
+        "family": family,
+        "layers": sizes.layers,
+        "hidden": sizes.hidden,
+        "heads": sizes.heads,
+        "intermediate": settings.count(width, most=_MOST_FEATURES),
+        "eps": settings.real("rms_norm_eps", 1e-6, least=1e-30, most=1),
+        "logit_cap": settings.real("final_logit_softcapping", least=1e-6, most=1e6) if has_cap else None,
+        "mixers": mixers.layers,
+        "ropes": mixers.ropes,
+        "context": min(_before_dual_chunks(settings), *(rope.context for rope in mixers.ropes)),
+    }
 
 
 def _before_dual_chunks(config: Settings) -> int:

@@ -1,90 +1,39 @@
-"""The forward pass of every family, in public operations alone.
+"""The forward pass of every family, in public operations alone. `_weights.py` has what it reads.
 
 Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
 bits in a prompt as in a decode step, whatever shares the call. Shapes are written with B rows of S tokens each.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_nvfp4 import (
+    DeltaState,
     PagedKVCache,
     QuantizedWeight,
     chain,
     embed,
     expert_matmul,
     fused_qkv,
+    gated_delta_rule,
     log_softmax,
     matmul,
     paged_attention,
     rms_norm,
     route,
 )
+from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Router, Weights
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
 
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Attention:
-    """The settings in which one layer's attention may differ from another's."""
-
-    window: int | None  # how many tokens a query sees, its own included; None is all that came before
-    rope: int  # which of the model's RoPE tables it reads
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Mlp:
-    """Matrices; or for a mixture of experts, stacks of them, whose biases have a row for each expert."""
-
-    gate_up: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]  # interleaved, or apart
-    gate_up_bias: jax.Array | tuple[jax.Array, jax.Array] | None  # likewise
-    down: QuantizedWeight
-    down_bias: jax.Array | None
-    glu: str = dataclasses.field(metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Router:
-    weight: QuantizedWeight
-    bias: jax.Array | None
-    top_k: int = dataclasses.field(metadata={"static": True})
-    normalize: bool = dataclasses.field(metadata={"static": True})
-
-
-class Layer(NamedTuple):
-    attention: Attention
-    attention_norm: jax.Array
-    qkv: QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight, QuantizedWeight]  # apart, if they cannot be joined
-    qkv_bias: jax.Array | None
-    q_norm: jax.Array | None
-    k_norm: jax.Array | None
-    k_scale: jax.Array
-    v_scale: jax.Array
-    sinks: jax.Array | None
-    out: QuantizedWeight
-    out_bias: jax.Array | None
-    mlp_norm: jax.Array
-    router: Router | None  # with one, `mlp` holds experts
-    mlp: Mlp
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    embedding: QuantizedWeight
-    layers: list[Layer]  # a list, because `scan` over stacked weights would copy them or lose the CUDA graph
-    norm: jax.Array
-    head: QuantizedWeight
-    eps: float = dataclasses.field(metadata={"static": True})
+KV = tuple[jax.Array, jax.Array]  # pages of keys and of values
+Cache = list[KV | DeltaState]  # what each layer remembers of the sequences
+Product = Callable[..., jax.Array]  # a `matmul` or an `expert_matmul` that lacks its last arguments
 
 
 class Places(NamedTuple):
@@ -92,31 +41,40 @@ class Places(NamedTuple):
 
     page_table: jax.Array  # [B, pages]
     positions: jax.Array  # [B, S], negative for padding
-    slots: jax.Array  # [B, S]
-    ropes: list[tuple[jax.Array, jax.Array]]  # for each table, cosines and sines [B, S, head_dim / 2]
-
-
-KV = tuple[jax.Array, jax.Array]  # one layer's pages of keys and of values
+    slots: jax.Array  # [B, S]: in the pages
+    ropes: list[tuple[jax.Array, jax.Array]]  # for each table, cosines and sines [B, S, angles]
+    sequences: jax.Array  # [B]: each row's slot among the recurrent states
+    starts: jax.Array  # [B]: the position of its first token
+    lengths: jax.Array  # [B]: how many tokens come before its padding
 
 
 def forward(
     weights: Weights,
-    cache: list[KV],
+    cache: Cache,
     ropes: list[jax.Array],
     page_table: jax.Array,
+    sequences: jax.Array,
     tokens: jax.Array,
     positions: jax.Array,
-) -> tuple[jax.Array, list[KV]]:
+) -> tuple[jax.Array, Cache]:
     """Stores `tokens` [B, S] in the cache, and gives their float32 residual stream [B, S, hidden].
 
-    Each of `ropes` is a table of cosines and sines, [2, positions, head_dim / 2].
+    Each of `ropes` is a table of cosines and sines, [2, positions, angles]. With delta nets, each row must continue a
+    sequence of its own from where it stopped.
     """
-    page_size = cache[0][0].shape[1]
+    page_size = next(entry[0].shape[1] for entry in cache if not isinstance(entry, DeltaState))
     page, offset = jnp.divmod(jnp.maximum(positions, 0), page_size)
     slots = jnp.take_along_axis(page_table, page, axis=1, mode="clip") * page_size + offset
     look_up = functools.partial(jnp.take, indices=positions, axis=0, mode="clip")
-    turns = [(look_up(cos), look_up(sin)) for cos, sin in ropes]
-    places = Places(page_table, positions, jnp.where(positions < 0, -1, slots), turns)
+    places = Places(
+        page_table=page_table,
+        positions=positions,
+        slots=jnp.where(positions < 0, -1, slots),
+        ropes=[(look_up(cos), look_up(sin)) for cos, sin in ropes],
+        sequences=sequences,
+        starts=positions[:, 0],
+        lengths=jnp.sum(positions >= 0, axis=1, dtype=jnp.int32),
+    )
 
     x = embed(weights.embedding, tokens, dtype=jnp.float32)
     count = LAYERS_PER_CALL if tokens.shape[1] == 1 else 1
@@ -129,7 +87,11 @@ def forward(
 
 def logits(weights: Weights, x: jax.Array) -> jax.Array:
     """Float32 [..., vocabulary], from the residual stream."""
-    return matmul(x, weights.head, norm=weights.norm, eps=weights.eps)
+    scores = matmul(x, weights.head, norm=weights.norm, eps=weights.eps)
+    if weights.logit_cap is None:
+        return scores
+    # Without the barrier, XLA could fuse the product into what follows, and round differently in each program.
+    return jax.lax.optimization_barrier(weights.logit_cap * jnp.tanh(scores / weights.logit_cap))
 
 
 def logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -138,57 +100,106 @@ def logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 @chain
-def _layers(x: jax.Array, layers: list[Layer], cache: list[KV], at: Places, eps: float) -> tuple[jax.Array, list[KV]]:
+def _layers(x: jax.Array, layers: list[Layer], cache: list[Any], at: Places, eps: float) -> tuple[jax.Array, Cache]:
     updated = []
-    for layer, kv in zip(layers, cache, strict=True):
-        x, kv = _attention(x, layer, kv, at, eps)
-        if layer.router is None:
-            x = _mlp(x, layer.mlp_norm, layer.mlp, eps)
+    for layer, memory in zip(layers, cache, strict=True):
+        if isinstance(layer.mixer, Attention):
+            y, memory = _attention(x, layer.norm, layer.mixer, memory, at, eps)
         else:
-            x = _experts(x, layer.mlp_norm, layer.router, layer.mlp, eps)
-        updated.append(kv)
+            y, memory = _delta_net(x, layer.norm, layer.mixer, memory, at, eps)
+        updated.append(memory)
+        x = _add(x, functools.partial(matmul, y, layer.out, bias=layer.out_bias), layer.mixer_post_norm, eps)
+        x = _feed_forward(x, layer, eps)
     return x, updated
 
 
-def _attention(x: jax.Array, layer: Layer, kv: KV, at: Places, eps: float) -> tuple[jax.Array, KV]:
+def _add(total: jax.Array | None, product: Product, post_norm: jax.Array | None, eps: float) -> jax.Array:
+    """`total` plus a product, or plus its norm. Whichever kernel comes last does the adding."""
+    if post_norm is None:
+        return product(residual=total, out_dtype=jnp.float32)
+    return rms_norm(product(out_dtype=jnp.float32), post_norm, eps=eps, residual=total)
+
+
+def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: Places, eps: float) -> tuple[jax.Array, KV]:
+    gate = None if w.gate is None else matmul(x, w.gate, norm=gain, eps=eps)
     q, cache = fused_qkv(
         x,
-        layer.qkv,
-        PagedKVCache(*kv, layer.k_scale, layer.v_scale),
+        w.qkv,
+        PagedKVCache(*kv, w.k_scale, w.v_scale),
         at.slots,
-        norm=layer.attention_norm,
-        bias=layer.qkv_bias,
-        q_norm=layer.q_norm,
-        k_norm=layer.k_norm,
-        rope=at.ropes[layer.attention.rope],
+        norm=gain,
+        bias=w.qkv_bias,
+        q_norm=w.q_norm,
+        k_norm=w.k_norm,
+        v_norm=w.heads.v_norm,
+        rope=at.ropes[w.heads.rope],
         eps=eps,
     )
-    window = layer.attention.window
-    y = paged_attention(q, cache, at.page_table, at.positions, window=window, sinks=layer.sinks, out_dtype=jnp.bfloat16)
-    return matmul(y.reshape(*x.shape[:2], -1), layer.out, bias=layer.out_bias, residual=x), (cache.k, cache.v)
+    y = paged_attention(
+        q,
+        cache,
+        at.page_table,
+        at.positions,
+        softmax_scale=w.heads.softmax_scale,
+        window=w.heads.window,
+        sinks=w.sinks,
+        gate=None if gate is None else gate.reshape(q.shape),
+        out_dtype=jnp.bfloat16,
+    )
+    return y.reshape(*x.shape[:2], -1), (cache.k, cache.v)
 
 
-def _mlp(x: jax.Array, gain: jax.Array, mlp: Mlp, eps: float) -> jax.Array:
-    hidden = _gated(functools.partial(matmul, x, norm=gain, eps=eps), mlp)
-    return matmul(hidden, mlp.down, bias=mlp.down_bias, residual=x)
+def _delta_net(
+    x: jax.Array, gain: jax.Array, w: DeltaNet, state: DeltaState, at: Places, eps: float
+) -> tuple[jax.Array, DeltaState]:
+    return gated_delta_rule(
+        [matmul(x, projection, norm=gain, eps=eps) for projection in w.projections],
+        state,
+        at.sequences,
+        at.starts,
+        lengths=at.lengths,
+        conv=w.conv,
+        a_log=w.a_log,
+        dt_bias=w.dt_bias,
+        norm=w.norm,
+        eps=eps,
+        tiled_heads=w.heads.tiled,
+        out_dtype=jnp.bfloat16,
+    )
 
 
-def _experts(x: jax.Array, gain: jax.Array, router: Router, mlp: Mlp, eps: float) -> jax.Array:
-    normed = rms_norm(x, gain, eps=eps, out_dtype=jnp.bfloat16)
-    scores = matmul(normed, router.weight, bias=router.bias, out_dtype=jnp.float32)
-    ids, gates = route(scores, router.top_k, normalize=router.normalize)
+def _feed_forward(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
+    """The MLPs add to the stream itself, unless their sum goes through a norm first."""
+    total: Any = x if layer.mlps_post_norm is None else None
+    for mlp in layer.mlps:
+        down = _dense(x, mlp, eps) if mlp.router is None else _experts(x, mlp.router, mlp, eps)
+        total = _add(total, down, mlp.post_norm, eps)
+    if layer.mlps_post_norm is None:
+        return total
+    return rms_norm(total, layer.mlps_post_norm, eps=eps, residual=x, scale=layer.scale)
+
+
+def _dense(x: jax.Array, mlp: Mlp, eps: float) -> Product:
+    hidden = _gated(functools.partial(matmul, x, norm=mlp.norm, eps=eps), mlp)
+    return functools.partial(matmul, hidden, mlp.down, bias=mlp.down_bias)
+
+
+def _experts(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> Product:
+    normed = rms_norm(x, mlp.norm, eps=eps, out_dtype=jnp.bfloat16)
+    seen = normed if router.norm is None else x
+    scores = matmul(seen, router.weight, norm=router.norm, eps=eps, bias=router.bias, out_dtype=jnp.float32)
+    ids, gates = route(scores, router.top_k, normalize=router.normalize, shared=router.shared)
     hidden = _gated(functools.partial(expert_matmul, normed, ids=ids), mlp)
-    return expert_matmul(hidden, mlp.down, ids, gates=gates, bias=mlp.down_bias, residual=x)
+    return functools.partial(expert_matmul, hidden, mlp.down, ids, gates=gates, bias=mlp.down_bias)
 
 
-def _gated(project: Callable[..., jax.Array], mlp: Mlp) -> jax.Array:
-    """What goes into `mlp.down`. `project` multiplies the activations by a weight."""
+def _gated(project: Product, mlp: Mlp) -> jax.Array:
+    """What goes into `mlp.down`. A gate and an up of different formats, which is rare, leave their unit to XLA."""
     if isinstance(mlp.gate_up, QuantizedWeight):
         return project(mlp.gate_up, bias=mlp.gate_up_bias, glu=mlp.glu, out_dtype=jnp.bfloat16)
     biases = mlp.gate_up_bias or (None, None)
     gate, up = (project(w, bias=bias, out_dtype=jnp.float32) for w, bias in zip(mlp.gate_up, biases, strict=True))
-    if mlp.glu == "silu":
-        return (jax.nn.silu(gate) * up).astype(jnp.bfloat16)
-    assert mlp.glu == "clamped_silu"
-    gate, up = jnp.minimum(gate, 7), jnp.clip(up, -7, 7)
-    return (gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)).astype(jnp.bfloat16)
+    if mlp.glu == "clamped_silu":
+        gate, up = jnp.minimum(gate, 7), jnp.clip(up, -7, 7)
+        return (gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)).astype(jnp.bfloat16)
+    return ({"silu": jax.nn.silu, "gelu": jax.nn.gelu}[mlp.glu](gate) * up).astype(jnp.bfloat16)

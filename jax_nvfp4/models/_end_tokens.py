@@ -42,9 +42,10 @@ def by_text(token_id: Callable[[str], int | None]) -> list[int]:
 
 
 def of_folder(config: Settings) -> list[int]:
-    """Those that `config`, a config.json, lists, and those of the generation_config.json beside it."""
+    """Those that `config`, a config.json, lists at either level, and those of the generation_config.json beside it."""
     ends: list[int] = []
-    for settings in (config, Settings.read(config.file.with_name("generation_config.json"))):
+    generation = Settings.read(config.file.with_name("generation_config.json"))
+    for settings in (config, config.section("text_config"), generation):
         value = settings.get("eos_token_id", [])
         tokens = value if isinstance(value, list) else [value]
         if any(type(token) not in (int, float) or token % 1 != 0 for token in tokens):

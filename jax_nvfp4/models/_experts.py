@@ -1,6 +1,6 @@
 """Finds a layer's experts in whichever layout a checkpoint has, and reads them as stacks.
 
-Under `mlp.experts.`, the gate is in one of these:
+Under the experts' name, such as `mlp.experts.`, the gate is in one of these:
 
     <e>.gate_proj.weight    a matrix for each expert: ModelOpt, compressed-tensors, and transformers for Qwen3-MoE
     gate_proj.weight        a stack: GGUF's `ffn_gate_exps.weight`
@@ -35,12 +35,14 @@ class StoredExperts:
 
     def __init__(self, tensors: Tensors, config: Config, prefix: str) -> None:
         assert config.mixture and config.family.experts
-        self.name = f"{prefix}mlp.experts"
+        names = [prefix + name for name in config.family.experts.names]
+        self.name = next((name for name in names if f"{name}.0.down_proj.weight" in tensors), names[0])
         self._tensors, self._hidden, self._mixture = tensors, config.hidden, config.mixture
         self._has_biases = config.family.experts.biases
         # Whether a `gate_up_proj` alternates the two, or else has all of the gate's outputs first.
         self._interleaved = config.family.experts.interleaved and not tensors.is_gguf
         self._inputs_first = config.family.experts.inputs_first
+        self._scales_are_in_down = config.family.experts.beside_mlp and tensors.is_gguf
 
         # Any one tensor of a layout settles it, so that the others are missed by their right names.
         def has(*names: str) -> bool:
@@ -78,7 +80,10 @@ class StoredExperts:
         return [self._stack(_outputs(step, half), self._hidden, width) for half in (slice(width), slice(width, None))]
 
     def down(self) -> QuantizedWeight:
-        return self._stack(self._step(self._down), self._mixture.width, self._hidden)
+        step = self._step(self._down)
+        if self._scales_are_in_down and len(step.sources) == 1:
+            raise step.sources[0].error("lacks its '.scale', which holds a factor for each expert")
+        return self._stack(step, self._mixture.width, self._hidden)
 
     def gate_up_biases(self) -> list[jax.Array]:
         """Those of `gate_up`'s stacks, or none."""

@@ -22,7 +22,7 @@ def load(
     quantize_head: str | None = None,
     kv_dtype: DTypeLike | None = None,
 ) -> Model:
-    """Loads a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or gpt-oss model onto JAX's default device.
+    """Loads a Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 4 or gpt-oss model onto JAX's default device.
 
     A setting that could change the results and is not implemented is an error that names it.
 

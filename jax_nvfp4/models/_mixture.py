@@ -8,7 +8,7 @@ from jax_nvfp4.models._families import Family
 _MOST_EXPERTS, _MOST_WIDTH = 4096, 2**20
 # Each has several names, and a file may have more than one of them.
 _COUNT = ("num_experts", "num_local_experts", "n_routed_experts")
-_TOP_K = ("num_experts_per_tok", "experts_per_token")
+_TOP_K = ("num_experts_per_tok", "experts_per_token", "top_k_experts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ def is_declared(settings: Settings) -> bool:
 
 
 def from_json(config: Settings, family: Family, layers: int) -> Mixture | None:
-    if family.experts is None:
+    if family.experts is None or (family.experts.switch and not config.flag(family.experts.switch)):
         return None
     sparse = set(range(layers))
     if family.experts.dense_layers:
@@ -39,7 +39,7 @@ def from_json(config: Settings, family: Family, layers: int) -> Mixture | None:
 
 def from_gguf(metadata: Settings, family: Family, layers: int) -> Mixture | None:
     """In these architectures llama.cpp has experts in every layer, and always normalizes."""
-    if family.experts is None:
+    if family.experts is None or (family.experts.switch and not is_declared(metadata)):
         return None
     return _mixture(metadata, "moe_intermediate_size", normalize=True, layers=frozenset(range(layers)))
 

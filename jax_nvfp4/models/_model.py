@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._config import Config
-from jax_nvfp4.models._decoder import Weights
 from jax_nvfp4.models._engine.batch import PIECE, Batch, FlatWeights, Piece, Tokens, cut
 from jax_nvfp4.models._engine.settings import check_end_tokens, check_settings
+from jax_nvfp4.models._weights import Weights
 
 _SCORED_AT_ONCE = 8192  # tokens in the cache of `logits` and `logprobs`, unless one sequence has more
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_nvfp4._io.settings import Rule, Settings, anything
+from jax_nvfp4.models._families import Family
 
 MOST_POSITIONS = 2**31 - 1  # they are int32
 
@@ -15,12 +16,12 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians per position, for each of a head's pairs of features
+    frequencies: tuple[float, ...]  # radians per position, for each pair of features that turns
     magnitude: float  # of the cosines and sines
     context: int  # the positions that it is meant for
 
     def table(self, length: int) -> NDArray[np.float32]:
-        """Cosines and sines, [2, length, head_dim / 2]. Made on the host, so that no program has its own cosine."""
+        """Cosines and sines, [2, length, pairs]. Made on the host, so that no program has its own cosine."""
         angles = np.outer(np.arange(length), self.frequencies)
         return (self.magnitude * np.stack([np.cos(angles), np.sin(angles)])).astype(np.float32)
 
@@ -30,7 +31,7 @@ class _Unscaled:
     """What every type of scaling starts from."""
 
     base: float
-    head_dim: int
+    head_dim: int  # or the part of a head that turns
     context: int
     original_context: int  # that of training, before the scaling
 
@@ -100,6 +101,12 @@ def _yarn(rope: _Unscaled, settings: Settings) -> Rope:
     return rope.scaled(1 - slowed + slowed / factor, magnitude=magnitude, reach=rope.original_context * factor)
 
 
+def _proportional(rope: _Unscaled, settings: Settings) -> Rope:
+    """The pairs and their frequencies are those of a whole head, but the slow ones stand still."""
+    turning = int(settings.real("partial_rotary_factor", 1, least=0, most=1) * rope.head_dim // 2)
+    return rope.scaled((np.arange(rope.head_dim // 2) < turning) / _positive(settings, "factor", 1))
+
+
 _SCALINGS = {"default": _default, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
 
 # A key that only another type of scaling reads changes nothing. Nor do `mrope`'s, as long as there is only text.
@@ -118,18 +125,26 @@ def whole_heads(settings: Settings, key: str, whole: int = 1) -> None:
         raise settings.error(key, "RoPE on a part of each head is not supported")
 
 
+def _first_with(key: str, places: list[Settings]) -> Settings:
+    return next((place for place in places if place.get(key) is not None), places[0])
+
+
+def _turning(settings: Settings, key: str, features: float) -> int:
+    """How many of a head's features turn, by the setting `key`."""
+    if features % 8:
+        raise settings.error(key, f"it turns {features:g} features of each head, and RoPE needs a multiple of 8")
+    return int(features)
+
+
 def _unscaled(places: list[Settings], original: list[Settings], head_dim: int, context: int) -> _Unscaled:
     """Takes the base from the first of `places` that has it, and the original context from the first of `original`."""
 
-    def first_with(key: str, candidates: list[Settings]) -> Settings:
-        return next((place for place in candidates if place.get(key) is not None), candidates[0])
-
-    base = first_with("rope_theta", places).real("rope_theta", 10000.0, least=2, most=1e30)
+    base = _first_with("rope_theta", places).real("rope_theta", 10000.0, least=2, most=1e30)
     key = "original_max_position_embeddings"
-    return _Unscaled(base, head_dim, context, first_with(key, original).count(key, context, most=MOST_POSITIONS))
+    return _Unscaled(base, head_dim, context, _first_with(key, original).count(key, context, most=MOST_POSITIONS))
 
 
-def from_json(config: Settings, layer_type: str, head_dim: int, context: int) -> Rope:
+def from_json(config: Settings, family: Family, layer_type: str, head_dim: int, context: int) -> Rope:
     """The RoPE of the layers of one type, as transformers reads it.
 
     Before its version 5, `rope_theta` stood beside `rope_scaling`, whose `rope_type` was once called `type`. Now
@@ -144,10 +159,17 @@ def from_json(config: Settings, layer_type: str, head_dim: int, context: int) ->
     key = "type" if settings.get("rope_type") is None and settings.get("type") is not None else "rope_type"
     if settings.get(key) is None and settings.get("factor", 1) != 1:
         raise settings.error(key, "with a factor, it must say how to scale: 'linear', 'yarn' or 'llama3'")
-    scale = _SCALINGS[settings.choice(key, _SCALINGS, "default")]
+    scalings = _SCALINGS | ({"proportional": _proportional} if family.global_heads else {})
+    scale = scalings[settings.choice(key, scalings, "default")]
+
+    key = "partial_rotary_factor"
+    if family.rotary_fraction:
+        given = [place for place in places if place.get(key) is not None] or places
+        head_dim = _turning(given[0], key, head_dim * given[0].real(key, family.rotary_fraction, least=0.01, most=1))
+    else:
+        for place in places[1:] if scale is _proportional else places:
+            whole_heads(place, key)
     rope = scale(_unscaled(places, [config, settings], head_dim, context), settings)
-    for place in places:
-        whole_heads(place, "partial_rotary_factor")
     settings.check_rest(_RULES)
     return rope
 
@@ -163,8 +185,11 @@ def _of_layer_type(section: Settings, layer_type: str) -> list[Settings]:
     return [section.section(layer_type), section]
 
 
-def from_gguf(metadata: Settings, head_dim: int, context: int, *, truncate: bool) -> Rope:
+def from_gguf(metadata: Settings, family: Family, head_dim: int, context: int) -> Rope:
     """As llama.cpp reads it: with no type the scaling is linear, and a factor or a length of 0 is none."""
+    if family.rotary_fraction:
+        head_dim = _turning(metadata, "rope.dimension_count", metadata.count("rope.dimension_count", most=head_dim))
+    whole_heads(metadata, "rope.dimension_count", head_dim)
     old_factor = metadata.get("rope.scale_linear") is not None and metadata.get("rope.scaling.factor") is None
     spelling = {
         "rope_theta": "rope.freq_base",
@@ -174,10 +199,16 @@ def from_gguf(metadata: Settings, head_dim: int, context: int, *, truncate: bool
         "beta_slow": "rope.scaling.yarn_beta_slow",
         "attn_factor": "rope.scaling.yarn_attn_factor",
     }
-    values = {key: metadata.get(key) or None for key in spelling.values()} | {"truncate": truncate}
+    values = {key: metadata.get(key) or None for key in spelling.values()} | {"truncate": family.gguf_truncates_yarn}
     settings = Settings(metadata.file, values, metadata.prefix, spelling)
     kind = metadata.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear")
     scale = _SCALINGS["default" if kind == "none" or settings.get("factor") is None else kind]
     rope = scale(_unscaled([settings], [settings], head_dim, context), settings)
-    whole_heads(metadata, "rope.dimension_count", head_dim)
     return dataclasses.replace(rope, magnitude=rope.magnitude * _positive(metadata, "rope.scaling.attn_factor", 1.0))
+
+
+def of_gguf_windows(metadata: Settings, head_dim: int) -> Rope:
+    """That of the layers with a window, where they have their own. It is never scaled."""
+    whole_heads(metadata, "rope.dimension_count_swa", head_dim)
+    base = metadata.real("rope.freq_base_swa", 10000.0, least=2, most=1e30)
+    return _Unscaled(base, head_dim, MOST_POSITIONS, MOST_POSITIONS).scaled(1.0)

@@ -14,13 +14,14 @@ import numpy as np
 from jax_nvfp4 import QuantizedWeight, dequantize, save_weights
 from jax_nvfp4._io.settings import read_json
 from jax_nvfp4._weight.matrices import per_matrix
-from jax_nvfp4.models import _checkpoint, _source
+from jax_nvfp4.models import _layout, _source
 from jax_nvfp4.models._commands import output_folder
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._experts import StoredExperts
-from jax_nvfp4.models._families.names import DOWN, GATE_UP, OUT, QKV
+from jax_nvfp4.models._families import names as naming
 from jax_nvfp4.models._quantize import DENSE_FORMATS, quantize_together
 from jax_nvfp4.models._tensors import Tensors
+from jax_nvfp4.models._weights import DeltaHeads
 
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 # Many repositories state their licence only at the top of README.md.
@@ -42,20 +43,24 @@ def quantize(options: argparse.Namespace) -> None:
         source, config = _source.find(options.model, options.revision, also=_COPIED)
         if source.is_file():
             raise ValueError(f"{options.model} is a GGUF file; quantize takes an unquantized safetensors checkpoint")
-        weights = _quantized(source, config, options.format)
+        tensors = Tensors(source, config, progress=False)
+        _layout.require_all(tensors, config)
+        excluded = _excluded(tensors, config)
+        weights = _quantized(tensors, config, options.format)
         with output_folder.filling(out, last="config.json") as folder:
             save_weights(folder / "model.safetensors", weights)
             for file in (file for pattern in _COPIED for file in source.glob(pattern) if file.is_file()):
                 shutil.copyfile(file, folder / file.name)
-            for name, content in _configs(read_json(source / "config.json"), options.format, _routers(config)).items():
+            for name, content in _configs(read_json(source / "config.json"), options.format, excluded).items():
                 (folder / name).write_text(json.dumps(content, indent=2) + "\n")
     print(f"Wrote {out}: {(out / 'model.safetensors').stat().st_size / 1e6:,.1f} MB of weights")
 
 
-def _print_errors(index: int, layers: int, errors: dict[str, float]) -> None:
-    """A row of the table, for a layer that is finished."""
+def _print_errors(index: int, layers: int, errors: dict[str, float], columns: list[str]) -> None:
+    """A row of the table, for a layer that is finished. It gets a heading if its linears are not `columns`."""
     if index == 0:
         print("Relative L2 error of each linear")
+    if list(errors) != columns:
         print(f"{'layer':>7}", *(f"{name:>9}" for name in errors))
     print(
         f"{f'{index + 1}/{layers}':>7}",
@@ -64,42 +69,44 @@ def _print_errors(index: int, layers: int, errors: dict[str, float]) -> None:
     )
 
 
-def _quantized(source: Path, config: Config, format: str) -> dict[str, Any]:
-    tensors = Tensors(source, config.family, progress=False)
-    _checkpoint.require_all(tensors, config)
+def _quantized(tensors: Tensors, config: Config, format: str) -> dict[str, Any]:
+    """Every tensor, by its name in the file. Those that the text model does not use are kept as they are."""
     weights: dict[str, Any] = {}
+    columns: list[str] = []
     for index in range(config.layers):
         errors = {}
         for owner, originals in _linears(tensors, config, index):
             for name, w in originals.items():
                 if w.format not in DENSE_FORMATS:
-                    raise ValueError(f"{source} is quantized already: {owner}.{name} is {w.format}")
+                    raise ValueError(f"{tensors.path} is quantized already: {owner}.{name} is {w.format}")
             results = quantize_together(f"{owner}.{'/'.join(originals)}", list(originals.values()), format)
             for (name, original), result in zip(originals.items(), results, strict=True):
-                errors[name] = _relative_error(result, original)
+                is_second = name in errors  # a layer may have both an MLP and experts
+                errors[f"experts.{name}" if is_second else name] = _relative_error(result, original)
                 # ModelOpt has a matrix for each expert. Stacks whose biases are stacked too stay as they are.
                 if len(result.shape) == 2 or f"{owner}.{name}_bias" in tensors:
                     weights[f"{owner}.{name}.weight"] = result
                 else:
                     weights |= {f"{owner}.{e}.{name}.weight": result[e] for e in range(result.shape[0])}
-        _print_errors(index, config.layers, errors)
+        _print_errors(index, config.layers, errors, columns)
+        columns = list(errors)
     return weights | {name: tensors.take(name) for name in tensors.left()}
 
 
 def _linears(tensors: Tensors, config: Config, index: int) -> Iterator[tuple[str, dict[str, QuantizedWeight]]]:
     """A layer's, in groups that read the same activations: the module that owns them, and each by its name there."""
-    prefix, shapes = f"model.layers.{index}.", _checkpoint.layer_shapes(config, index)
-    for group in (QKV, OUT) if config.has_experts(index) else (QKV, OUT, GATE_UP, DOWN):
+    prefix = f"model.layers.{index}."
+    for group in _layout.linears(config, index):
         weights = {
-            name.partition(".")[2]: tensors.take(f"{prefix}{name}.weight", shapes[f"{name}.weight"]) for name in group
+            name.rpartition(".")[2]: tensors.take(f"{prefix}{name}.weight", shape) for name, shape in group.items()
         }
-        yield prefix + group[0].partition(".")[0], weights
+        yield tensors.spelled(prefix + next(iter(group)).rpartition(".")[0]), weights
     if config.has_experts(index):
         stored = StoredExperts(tensors, config, prefix)
         gate_up = stored.gate_up()
         names = ["gate_proj", "up_proj"] if len(gate_up) == 2 else ["gate_up_proj"]
-        yield stored.name, dict(zip(names, gate_up, strict=True))
-        yield stored.name, {"down_proj": stored.down()}
+        yield tensors.spelled(stored.name), dict(zip(names, gate_up, strict=True))
+        yield tensors.spelled(stored.name), {"down_proj": stored.down()}
 
 
 @per_matrix
@@ -114,14 +121,18 @@ def _relative_error(result: QuantizedWeight, original: QuantizedWeight) -> float
     return float(error / max(size, 1e-30))
 
 
-def _routers(config: Config) -> list[str]:
-    experts = config.family.experts
-    return [f"model.layers.{i}.{experts.router}" for i in range(config.layers) if experts and config.has_experts(i)]
+def _excluded(tensors: Tensors, config: Config) -> list[str]:
+    """The modules that stay unquantized, which other engines must be told."""
+    own = [f"model.layers.{i}.{name}" for i in range(config.layers) for name in _layout.small_linears(config, i)]
+    own += [f"model.layers.{i}.{naming.CONV}" for i, heads in enumerate(config.mixers) if isinstance(heads, DeltaHeads)]
+    others = {f"{part}*" for name in tensors.left() if (part := naming.other_part(name))}
+    embedding = tensors.spelled(naming.EMBEDDING).removesuffix(".weight")
+    return ["lm_head", embedding, *map(tensors.spelled, own), *sorted(others)]
 
 
-def _configs(config: dict[str, Any], format: str, routers: list[str]) -> dict[str, Any]:
+def _configs(config: dict[str, Any], format: str, excluded: list[str]) -> dict[str, Any]:
     """ModelOpt describes a checkpoint twice, and engines differ in which file they read."""
-    producer, excluded = {"name": "jax_nvfp4"}, ["lm_head", "model.embed_tokens", *routers]
+    producer = {"name": "jax_nvfp4"}
     algorithm, scheme = _MODELOPT_NAMES[format]
     group = {"weights": {"dynamic": False, "type": "float", **scheme}, "targets": ["Linear"]}
     block = {"quant_method": "modelopt", **algorithm, "config_groups": {"group_0": group}, "ignore": excluded}

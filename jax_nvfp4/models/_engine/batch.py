@@ -1,11 +1,13 @@
 """Sequences that share a paged cache, and the two programs that advance them: prefill and the decode step.
 
 Every size that a program sees is a power of two, so new lengths seldom compile anything. The rows and tokens that pad
-a call to such a size have position -1, and write nothing to the cache.
+a call to such a size have position -1, and write nothing to the cache. A delta net's cache is a state for each
+sequence, in the slot of its number.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jax_nvfp4 import DeltaState
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._config import Config
-from jax_nvfp4.models._decoder import KV, Weights
+from jax_nvfp4.models._decoder import Cache
 from jax_nvfp4.models._engine import sampling
+from jax_nvfp4.models._weights import DeltaHeads, Heads, Weights
 
 PAGE_SIZE = 64
 LEAST_PAGES = 4  # per sequence, so that all short requests share their programs
@@ -56,7 +60,7 @@ class Request(NamedTuple):
 class State(NamedTuple):
     """What a step overwrites. A sequence that has no more room has position -1."""
 
-    cache: list[KV]
+    cache: Cache
     tokens: jax.Array  # [rows]: the next step's input, which is not in the cache yet
     positions: jax.Array  # [rows]: where in its sequence each of those tokens is
 
@@ -69,8 +73,8 @@ class Piece(NamedTuple):
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def prefill(flat: FlatWeights, cache: list[KV], *inputs: Any) -> tuple[jax.Array, list[KV]]:
-    """`_decoder.forward` as a program. `inputs` are its RoPE tables, page table, tokens and positions."""
+def prefill(flat: FlatWeights, cache: Cache, *inputs: Any) -> tuple[jax.Array, Cache]:
+    """`_decoder.forward` as a program. `inputs` are its RoPE tables, page table, sequences, tokens and positions."""
     return _decoder.forward(flat.tree(), cache, *inputs)
 
 
@@ -83,7 +87,8 @@ def advance(
 
     def step(state: State, _: None) -> tuple[State, jax.Array]:
         cache, tokens, positions = state
-        x, cache = _decoder.forward(weights, cache, rope, request.page_table, tokens[:, None], positions[:, None])
+        inputs = request.page_table, jnp.arange(len(tokens), dtype=jnp.int32), tokens[:, None], positions[:, None]
+        x, cache = _decoder.forward(weights, cache, rope, *inputs)
         logits = _decoder.logits(weights, x[:, 0])
         chosen = sampling.choose(logits, positions, request.key, request.temperature, request.top_p)
         has_room = (positions >= 0) & (positions < request.last_positions)
@@ -118,9 +123,14 @@ def _call_sizes(steps: int) -> list[int]:
     return [1] + [steps_per_call()] * full_calls + [1] * left_over
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty_cache(layers: int, shape: tuple[int, ...], dtype: np.dtype) -> list[KV]:
-    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _empty_cache(mixers: tuple[Heads | DeltaHeads, ...], pages: int, slots: int, dtype: np.dtype) -> Cache:
+    def empty(heads: Heads | DeltaHeads) -> Any:
+        if isinstance(heads, DeltaHeads):
+            return DeltaState.create(slots, heads.key_heads, heads.value_heads)
+        return tuple(jnp.zeros((pages, PAGE_SIZE, heads.kv_heads, heads.head_dim), dtype) for _ in "kv")
+
+    return list(map(empty, mixers))
 
 
 @functools.lru_cache(maxsize=4)
@@ -143,6 +153,20 @@ def _page_table(page_counts: list[int]) -> NDArray[np.int32]:
     return table
 
 
+def _calls(pieces: list[Piece], is_recurrent: bool) -> Iterator[list[Piece]]:
+    """The pieces of each call of prefill.
+
+    With attention alone, any pieces can be the rows of a call, since a layer stores all of its keys before it reads
+    any. A recurrent state passes only along a row. So then a call has the pieces of one sequence, which become one
+    long row; or else sequences of one piece each.
+    """
+    long = {piece.sequence for piece in pieces if piece.start and is_recurrent}
+    for _, group in itertools.groupby(pieces, lambda piece: piece.sequence if piece.sequence in long else None):
+        run = list(group)
+        for first in range(0, len(run), MOST_PIECES):
+            yield run[first : first + MOST_PIECES]
+
+
 class Batch:
     """A cache with room for sequences of these `lengths`."""
 
@@ -150,25 +174,25 @@ class Batch:
         self.weights, self.lengths = weights, lengths
         page_counts = [max(LEAST_PAGES, math.ceil(length / PAGE_SIZE)) for length in lengths]
         self.table = _page_table(page_counts)
-        shape = (_power_of_two(sum(page_counts)), PAGE_SIZE, config.kv_heads, config.head_dim)
-        self.cache = _empty_cache(config.layers, shape, dtype)
+        self.is_recurrent = any(isinstance(heads, DeltaHeads) for heads in config.mixers)
+        slots = len(self.table) if self.is_recurrent else 0
+        self.cache = _empty_cache(config.mixers, _power_of_two(sum(page_counts)), slots, dtype)
         self.rope = _rope_table(config, self.table.shape[1] * PAGE_SIZE)
 
     def prefill(self, sequences: Sequence[Tokens]) -> Iterator[tuple[list[Piece], jax.Array]]:
-        """Stores the sequences. Yields each call's pieces and their residual stream, [rows, PIECE, hidden].
-
-        Pieces of one sequence can share a call, since a layer stores all of its keys before it reads any.
-        """
+        """Stores the sequences. Yields each call's pieces and their residual stream, [rows, PIECE, hidden]."""
         pieces = [Piece(i, start) for i, tokens in enumerate(sequences) for start in range(0, len(tokens), PIECE)]
         all_positions = [np.arange(len(tokens)) for tokens in sequences]
-        for first in range(0, len(pieces), MOST_PIECES):
-            group = pieces[first : first + MOST_PIECES]
+        for group in _calls(pieces, self.is_recurrent):
             tokens = cut(sequences, group, padding=0)
             positions = cut(all_positions, group, padding=-1)
-            # The rows of padding repeat the page tables of the real ones.
-            owners = np.resize([piece.sequence for piece in group], len(tokens))
-            x, self.cache = prefill(self.weights, self.cache, self.rope, self.table[owners], tokens, positions)
-            yield group, x
+            is_one_row = self.is_recurrent and len(group) > 1 and group[0].sequence == group[-1].sequence
+            if is_one_row:
+                tokens, positions = tokens.reshape(1, -1), positions.reshape(1, -1)
+            # The rows of padding repeat the sequences of the real ones.
+            owners = np.resize(np.array([piece.sequence for piece in group], np.int32), len(tokens))
+            x, self.cache = prefill(self.weights, self.cache, self.rope, self.table[owners], owners, tokens, positions)
+            yield group, x.reshape(-1, PIECE, x.shape[-1]) if is_one_row else x
 
     def start(self, prompts: Sequence[Tokens], temperature: float, top_p: float, seed: int) -> tuple[State, Request]:
         """Stores all but each prompt's last token, which the first step takes. So prefill needs no head."""

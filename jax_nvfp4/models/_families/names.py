@@ -11,7 +11,16 @@ QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUT = ("self_attn.o_proj",)
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 DOWN = ("mlp.down_proj",)
-SINKS = "self_attn.sinks"
+SHARED_GATE_UP = ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj")
+SHARED_DOWN = ("mlp.shared_expert.down_proj",)
+DELTA_IN = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
+DELTA_OUT = ("linear_attn.out_proj",)
+
+# Small linears which, like routers, are never quantized here.
+DELTA_GATES = ("linear_attn.in_proj_a", "linear_attn.in_proj_b")
+SHARED_GATE = "mlp.shared_expert_gate"
+
+SINKS, CONV, EXPERT_SCALES = "self_attn.sinks", "linear_attn.conv1d", "router.per_expert_scale"
 
 # The spellings of an FP8 cache's scales under `self_attn`, with {0} for "k" or "v".
 KV_SCALES = (
@@ -42,7 +51,32 @@ _GGUF_NAMES = {
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
     "mlp.router": "ffn_gate_inp",
-    **{f"mlp.experts.{linear}_proj": f"ffn_{linear}_exps" for linear in ("gate", "up", "gate_up", "down")},
+    **{
+        f"{owner}.{linear}_proj": f"ffn_{linear}_exps"
+        for owner in ("mlp.experts", "experts")
+        for linear in ("gate", "up", "gate_up", "down")
+    },
+    # Qwen3.5
+    **dict(
+        zip(
+            DELTA_IN + DELTA_GATES + DELTA_OUT,
+            ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_out"),
+            strict=True,
+        )
+    ),
+    CONV: "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    SHARED_GATE: "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{linear}_proj": f"ffn_{linear}_shexp" for linear in ("gate", "up", "down")},
+    # Gemma 4
+    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    **{f"post_feedforward_layernorm{which}": f"post_ffw_norm{which}" for which in ("", "_1", "_2")},
+    "layer_scalar": "layer_output_scale.weight",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
 }
 _GGUF_PARTS = re.compile(rf"({'|'.join(map(re.escape, _GGUF_NAMES))})\b")
 
@@ -61,9 +95,23 @@ _HARMLESS = (
 _IS_HARMLESS = re.compile(f"({'|'.join(_HARMLESS)})$")
 _CACHE_OFFSET = re.compile(r"\.[kv]_(bias|zero_point)$")
 _TEXT_MODEL = re.compile(
-    r"^(base_model\.model\.)?(model\.)?(layers|embed_tokens|norm|lm_head)\."
+    r"^(base_model\.model\.)?(model\.)?(language_model\.)?(model\.)?(layers|embed_tokens|norm|lm_head)\."
     r"|^(blk|token_embd|token_embd_norm|output|output_norm|position_embd|rope_factors_long|rope_factors_short)\."
 )
+
+# What a multimodal model has for images and sound, and the head that drafts further tokens (MTP).
+_OTHER_PARTS = re.compile(r"(model\.)?(visual|vision_tower|embed_vision|audio_tower|embed_audio|mtp)\.")
+_INSIDE_MULTIMODAL = re.compile(r"^model\.(?=(layers|embed_tokens|norm)\.)")
+LANGUAGE_MODEL = "model.language_model."
+
+
+def in_multimodal(name: str) -> str:
+    return _INSIDE_MULTIMODAL.sub(LANGUAGE_MODEL, name)
+
+
+def other_part(name: str) -> str | None:
+    """The module that this tensor belongs to, if it is one that the logits of a text do not need."""
+    return match[0].removesuffix(".") if (match := _OTHER_PARTS.match(name)) else None
 
 
 def in_gguf(name: str, family: Family) -> str:
