@@ -1,75 +1,37 @@
-"""Times the decode steps of Qwen3-30B-A3B and gpt-oss-20b, with random weights, beside their floors."""
+"""Times the decode steps of four mixtures of experts, with random weights, beside their floors."""
 
 import argparse
-import itertools
+import dataclasses
 import json
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from model import BATCHES, kernel_us, mid_decode
-from model_files import GPT_OSS_20B, QWEN3_30B, Shape, write_config
-from random_weights import drawn
+from model_files import GEMMA4_26B, GPT_OSS_20B, QWEN3_6_35B, QWEN3_30B, Shape
+from random_models import Formats, random_model
 from with_jax import read_rate
 
 import jax_nvfp4
-from jax_nvfp4 import QuantizedWeight, models
-from jax_nvfp4._weight.convert import from_dense
-from jax_nvfp4.models import _config, _decoder
+from jax_nvfp4 import DeltaState, QuantizedWeight, models
+from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._mixers import DELTA_HEAD_DIM, DELTA_TAPS
+from jax_nvfp4.models._weights import Attention, DeltaNet, Mlp
 
-# The shape, the format of the experts, and that of attention and the tables. Routers are bf16.
-MODELS = {"qwen3-30b": (QWEN3_30B, "nvfp4", "nvfp4"), "gpt-oss-20b": (GPT_OSS_20B, "MXFP4", "bf16")}
-BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "MXFP4": 17 / 32, "bf16": 2}  # in a file
-
-
-def random_model(shape: Shape, expert_format: str, format: str) -> models.Model:
-    """What `load` would make, but drawn on the device. No weight has a mean, which would favour some experts."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), shape)
-        config = _config.from_folder(Path(folder))
-    family, rng, seeds = config.family, np.random.default_rng(0), itertools.count()
-    hidden, inner, experts = shape.hidden, shape.intermediate, shape.experts
-    q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-
-    def ones(*size: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-        return jax.device_put(np.ones(size, dtype))
-
-    def bias(*size: int) -> jax.Array | None:
-        return jax.device_put(rng.normal(0, 0.01, size).astype(jnp.bfloat16)) if family.experts.biases else None
-
-    def layer(attention: _decoder.Attention) -> _decoder.Layer:
-        router = from_dense(rng.normal(0, hidden**-0.5, (experts, hidden)).astype(jnp.bfloat16))
-        gate_up = drawn(expert_format, (experts, hidden, 2 * inner), next(seeds), joined=expert_format == "nvfp4")
-        down = drawn(expert_format, (experts, inner, hidden), next(seeds))
-        return _decoder.Layer(
-            attention=attention,
-            attention_norm=ones(hidden),
-            qkv=drawn(format, (hidden, q + 2 * kv), next(seeds), joined=True),
-            qkv_bias=bias(q + 2 * kv),
-            q_norm=ones(shape.head_dim) if family.qk_norm else None,
-            k_norm=ones(shape.head_dim) if family.qk_norm else None,
-            k_scale=ones(dtype=np.float32),
-            v_scale=ones(dtype=np.float32),
-            sinks=ones(shape.heads, dtype=np.float32) if family.sinks else None,
-            out=drawn(format, (q, hidden), next(seeds)),
-            out_bias=bias(hidden),
-            mlp_norm=ones(hidden),
-            router=_decoder.Router(router, bias(experts), shape.top_k, normalize=True),
-            mlp=_decoder.Mlp(gate_up, bias(experts, 2 * inner), down, bias(experts, hidden), family.glu),
-        )
-
-    embedding, head = (drawn(format, (hidden, shape.vocabulary), next(seeds), gain=gain) for gain in (hidden**0.5, 1))
-    weights = _decoder.Weights(embedding, list(map(layer, config.attention)), ones(hidden), head, config.eps)
-    return models.Model(config, weights, np.dtype(jnp.float8_e4m3fn if config.quantized_cache else jnp.bfloat16))
+# The last two have the formats of NVIDIA's checkpoints.
+MODELS = {
+    "qwen3-30b": (QWEN3_30B, Formats(experts="nvfp4", linears="nvfp4", embedding="nvfp4", head="nvfp4")),
+    "gpt-oss-20b": (GPT_OSS_20B, Formats(experts="MXFP4", linears="bf16", embedding="bf16", head="bf16")),
+    "gemma4-26b": (GEMMA4_26B, Formats(experts="nvfp4", linears="bf16", embedding="bf16", head=None)),
+    "qwen3.6-35b": (QWEN3_6_35B, Formats(experts="nvfp4", linears="fp8", embedding="bf16", head="nvfp4")),
+}
+BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "MXFP4": 17 / 32, "fp8": 1, "bf16": 2}  # in a file
 
 
 @jax.jit
@@ -80,8 +42,8 @@ def _noise(like: jax.Array) -> jax.Array:
 def _start(model: models.Model, shape: Shape, sequences: int) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
     """As after the prompts, but with random keys and values. It is the same at every call."""
     batch, state, request = mid_decode(model, shape, sequences)
-    pages = _noise(state.cache[0][0])
-    return batch, state._replace(cache=jax.device_put([(pages, pages)] * shape.layers, may_alias=False)), request
+    cache = [own if isinstance(own, DeltaState) else tuple(map(_noise, own)) for own in state.cache]
+    return batch, state._replace(cache=cache), request
 
 
 def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[float, np.ndarray]:
@@ -94,13 +56,13 @@ def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[floa
 
 
 def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: np.ndarray) -> np.ndarray:
-    """The ids of the steps that gave `tokens`, [steps, layers, sequences, top_k]. It takes those steps again."""
+    """The routed ids of the steps that gave `tokens`, [steps, layers, sequences, top_k]. It takes those steps again."""
     batch, state, request = _start(model, shape, sequences)
     chosen: list[np.ndarray] = []
 
     def route(*arguments: Any, **options: Any) -> Any:
         ids, gates = jax_nvfp4.route(*arguments, **options)
-        jax.debug.callback(lambda ids: chosen.append(np.array(ids)[:sequences, 0]), ids, ordered=True)
+        jax.debug.callback(lambda ids: chosen.append(np.array(ids)[:sequences, 0, : shape.top_k]), ids, ordered=True)
         return ids, gates
 
     step = jax.jit(lambda *arguments: _batch.advance.__wrapped__(*arguments, 1), donate_argnums=1)
@@ -123,14 +85,34 @@ def _file_bytes(tree: Any) -> float:
     )
 
 
+def _mixer_bytes(model: models.Model, mixer: Attention | DeltaNet, sequences: int, context: float) -> float:
+    if isinstance(mixer, DeltaNet):
+        # The matrices are read and written. Of the convolution's inputs, three are read and one is written.
+        state = 2 * mixer.heads.value_heads * DELTA_HEAD_DIM**2 + DELTA_TAPS * len(mixer.conv)
+        return _file_bytes(mixer) + sequences * 4 * state
+    heads = mixer.heads
+    features = heads.kv_heads * heads.head_dim
+    cache = sequences * min(context, heads.window or context) * 2 * features * model._kv_dtype.itemsize
+    copy_of_k = _file_bytes(mixer.qkv) * features / mixer.qkv.shape[1] if heads.v_from_k else 0  # which no file has
+    return _file_bytes(mixer) - copy_of_k + cache
+
+
+def _mlp_bytes(mlp: Mlp, distinct: float) -> float:
+    if mlp.router is None:
+        return _file_bytes(mlp)
+    always = _file_bytes(dataclasses.replace(mlp, gate_up=None, gate_up_bias=None, down=None, down_bias=None))
+    return always + (_file_bytes(mlp) - always) * (distinct + mlp.router.shared) / mlp.down.shape[0]
+
+
 def step_bytes(model: models.Model, shape: Shape, sequences: int, distinct: float, context: float) -> float:
-    """What a step must read, with `distinct` experts in each layer and `context` tokens in each sequence."""
+    """What a step must move, with `distinct` routed experts in each layer and `context` tokens in each sequence."""
     weights = model._weights.tree()
-    per_token = 2 * shape.kv_heads * shape.head_dim * model._kv_dtype.itemsize
     total = _file_bytes((weights.norm, weights.head)) + _file_bytes(weights.embedding) * sequences / shape.vocabulary
     for layer in weights.layers:
-        total += _file_bytes(layer._replace(mlp=None)) + _file_bytes(layer.mlp) * distinct / shape.experts
-        total += sequences * min(context, layer.attention.window or context) * per_token
+        total += _file_bytes(layer._replace(mixer=None, mlps=None)) + _mixer_bytes(
+            model, layer.mixer, sequences, context
+        )
+        total += sum(_mlp_bytes(mlp, distinct) for mlp in layer.mlps)
     return total
 
 
@@ -161,8 +143,8 @@ def measure(
         "errors": {},
     }
 
-    def measure_model(name: str, shape: Shape, *formats: str) -> None:
-        start, model = time.perf_counter(), random_model(shape, *formats)
+    def measure_model(name: str, shape: Shape, formats: Formats) -> None:
+        start, model = time.perf_counter(), random_model(shape, formats)
         for sequences in batches:
             own = measure_steps(model, shape, sequences, bytes_per_us)
             figures["models"].setdefault(name, {})[str(sequences)] = own
@@ -173,9 +155,9 @@ def measure(
                 figures["errors"][name] = f"the routing of {sequences} sequences collapsed onto few experts"
 
     for name in names:
-        shape, *formats = MODELS[name]
+        shape, formats = MODELS[name]
         try:
-            measure_model(name, shape.tiny() if tiny else shape, *formats)
+            measure_model(name, shape.tiny() if tiny else shape, formats)
         except Exception as error:
             traceback.print_exc()
             figures["errors"][name] = f"{type(error).__name__}: {error}"

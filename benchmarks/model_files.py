@@ -28,11 +28,12 @@ class Shape:
     vocabulary: int = 151_936
     context: int = 1024  # when the timed steps begin
     steps: int = 65  # the first, and then whole calls
+    mlp: int = 0  # the width of a plain MLP or a shared expert, beside the routed ones
 
     def tiny(self) -> "Shape":
         """Small enough for the CPU, to try a script."""
         sizes = {"layers": 2, "hidden": 128, "intermediate": 128, "heads": 2, "kv_heads": 1, "head_dim": 64}
-        mixture = {"experts": min(self.experts, 8), "top_k": min(self.top_k, 2)}
+        mixture = {"experts": min(self.experts, 8), "top_k": min(self.top_k, 2), "mlp": min(self.mlp, 128)}
         return dataclasses.replace(self, **sizes, **mixture, vocabulary=6400, context=192, steps=17)
 
 
@@ -41,10 +42,35 @@ QWEN3_30B = Shape("qwen3_moe", layers=48, hidden=2048, intermediate=768, experts
 GPT_OSS_20B = Shape(
     "gpt_oss", layers=24, hidden=2880, intermediate=2880, experts=32, top_k=4, heads=64, head_dim=64, vocabulary=201_088
 )
+GEMMA4_26B = Shape(
+    "gemma4_text",
+    layers=30,
+    hidden=2816,
+    intermediate=704,
+    experts=128,
+    top_k=8,
+    heads=16,
+    head_dim=256,
+    vocabulary=262_144,
+    mlp=2112,
+)
+QWEN3_6_35B = Shape(
+    "qwen3_5_moe_text",
+    layers=40,
+    hidden=2048,
+    intermediate=512,
+    experts=256,
+    top_k=8,
+    heads=16,
+    kv_heads=2,
+    head_dim=256,
+    vocabulary=248_320,
+    mlp=512,
+)
 
 
 def write_config(folder: Path, shape: Shape) -> None:
-    """The Qwen models declare an FP8 cache. gpt-oss's windows and RoPE are its family's defaults."""
+    """All but gpt-oss declare an FP8 cache. What is not here, such as gpt-oss's windows, is its family's default."""
     config: dict[str, Any] = {
         "model_type": shape.model_type,
         "num_hidden_layers": shape.layers,
@@ -58,6 +84,23 @@ def write_config(folder: Path, shape: Shape) -> None:
         config |= {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
     if shape.model_type == "qwen3_moe":
         config |= {"moe_intermediate_size": shape.intermediate, "norm_topk_prob": True}
+    if shape.model_type == "qwen3_5_moe_text":
+        config |= {"moe_intermediate_size": shape.intermediate, "shared_expert_intermediate_size": shape.mlp}
+        config |= {"linear_num_key_heads": shape.heads, "linear_num_value_heads": 2 * shape.heads}
+        config |= {"full_attention_interval": min(4, shape.layers)}
+    if shape.model_type == "gemma4_text":
+        is_global = [(layer + 1) % min(6, shape.layers) == 0 for layer in range(shape.layers)]
+        config |= {
+            "enable_moe_block": True,
+            "moe_intermediate_size": shape.intermediate,
+            "intermediate_size": shape.mlp,
+            "layer_types": ["full_attention" if flag else "sliding_attention" for flag in is_global],
+            "sliding_window": 1024,
+            "attention_k_eq_v": True,
+            "global_head_dim": 2 * shape.head_dim,
+            "num_global_key_value_heads": max(1, shape.kv_heads // 4),
+            "final_logit_softcapping": 30.0,
+        }
     if shape.model_type != "gpt_oss":
         quantization = {"quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8, "type": "float"}}
         config |= {"rope_theta": 1e6, "quantization_config": quantization}

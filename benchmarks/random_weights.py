@@ -27,6 +27,8 @@ def _blocks(format: str, tail: int) -> tuple[jax.Array, float]:
         w, rms = jax_nvfp4.from_nvfp4(codes, rng.integers(0x30, 0x40, (n, k // 16), np.uint8), 1.0), _E2M1_RMS * 1.16
     elif format == "MXFP4":  # with scales of 0.5 and 1
         w, rms = from_mxfp4(codes, rng.integers(126, 128, (n, k // 32), np.uint8)), _E2M1_RMS * 0.79
+    elif format == "fp8":
+        w, rms = jax_nvfp4.from_fp8(rng.normal(size=(n, k)).astype(ml_dtypes.float8_e4m3fn), 1.0), 1.0
     else:
         w, rms = from_dense(rng.normal(size=(n, k)).astype({"bf16": ml_dtypes.bfloat16}[format])), 1.0
     return w._packed, rms
@@ -41,7 +43,7 @@ def _draw(blocks: jax.Array, choices: jax.Array) -> jax.Array:
 def drawn(
     format: str, shape: tuple[int, ...], seed: int, *, gain: float = 1.0, joined: bool = False
 ) -> jax_nvfp4.QuantizedWeight:
-    """A weight `(K, N)` or a stack `(E, K, N)` in "nvfp4", "MXFP4" or "bf16". N must be whole blocks.
+    """A weight `(K, N)` or a stack `(E, K, N)` in "nvfp4", "MXFP4", "fp8" or "bf16". N must be whole blocks.
 
     Its outputs are about `gain` times as large as its inputs. If `joined`, it has a global scale for each output, as
     a checkpoint's weights have after `interleave` or `concatenate`.

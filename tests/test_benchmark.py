@@ -159,6 +159,26 @@ def test_the_steps_of_a_model_with_experts_count_what_they_read():
     assert f"| gpt-oss-20b | 3 | {own['floor_ms']:.2f} |" in page
 
 
+@pytest.mark.parametrize("name", ["gemma4-26b", "qwen3.6-35b"])
+def test_floors_count_states_windows_and_what_is_beside_the_experts(name):
+    shape, formats = expert_steps.MODELS[name]
+    model = expert_steps.random_model(shape.tiny(), formats)
+
+    def size(sequences=0, distinct=0, context=0):
+        return expert_steps.step_bytes(model, shape.tiny(), sequences, distinct, context)
+
+    expert = 3 * 128 * 128 * 9 / 16
+    if name == "gemma4-26b":
+        memory = 1024 * 2 * 64 + 3000 * 2 * 128
+        matrices = 2 * 128 * ((2 * 128 + 2 * 64) + (2 * 256 + 128) + 2 * (3 * 128 + 8) + 6400)
+    else:
+        memory = 4 * (2 * 4 * 128 * 128 + 4 * 1024) + 3000 * 2 * 64
+        matrices = 128 * (1024 + 2 * 512 + 3 * 128 + 2 * 64 + 2 * (8 + 2 * 9) + 6400 * 9 / 16) + 2 * expert + 16 * 1024
+    assert size(distinct=3) - size() == pytest.approx(2 * 3 * expert)
+    assert size(sequences=5, context=3000) - size() == pytest.approx(5 * (memory + 2 * 128))
+    assert 0 < size() - matrices < 6000  # the gains
+
+
 @pytest.mark.slow
 def test_the_checkpoint_of_experts_loads(tmp_path):
     figures = expert_load.measure(QWEN3_30B.tiny(), tmp_path)

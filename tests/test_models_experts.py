@@ -21,6 +21,7 @@ import jax_nvfp4
 from jax_nvfp4 import models
 from jax_nvfp4.models import _config, _decoder, _quantize
 from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._weights import Mlp
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
 
@@ -104,13 +105,15 @@ def test_gpt_oss_does_not_round_yarns_bounds(name):
     assert load(name)._config.eps == pytest.approx(1e-5)
 
 
-@pytest.mark.parametrize("glu", ["silu", "clamped_silu"])
+@pytest.mark.parametrize("glu", ["silu", "gelu", "clamped_silu"])
 def test_a_gate_and_an_up_that_are_apart_have_the_same_unit(glu):
     gate, up = np.random.default_rng(0).normal(0, 6, (2, 500))
-    mlp = _decoder.Mlp((gate, up), None, None, None, glu)
+    mlp = Mlp(norm=None, gate_up=(gate, up), glu=glu, down=None)
     got = jax.jit(lambda: _decoder._gated(lambda values, **_: jnp.float32(values), mlp))()
     if glu == "clamped_silu":
         want = np.minimum(gate, 7) / (1 + np.exp(-1.702 * np.minimum(gate, 7))) * (np.clip(up, -7, 7) + 1)
+    elif glu == "gelu":
+        want = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
     else:
         want = gate / (1 + np.exp(-gate)) * up
     np.testing.assert_allclose(np.float64(got), want, rtol=2**-8, atol=1e-5)
@@ -184,8 +187,10 @@ def gpt_oss_apart(tensors):
 
 @pytest.mark.parametrize("edits", [[], [gpt_oss_apart]], ids=["fused", "apart"])
 def test_unquantized_gpt_oss(tmp_path, edits):
-    got = layers(models.load(edited(tmp_path, GPT_OSS, dequantized_gpt_oss, *edits, quantization_config=ABSENT)))[1].mlp
-    want = layers(load(GPT_OSS))[1].mlp
+    got = layers(models.load(edited(tmp_path, GPT_OSS, dequantized_gpt_oss, *edits, quantization_config=ABSENT)))[
+        1
+    ].mlps[0]
+    want = layers(load(GPT_OSS))[1].mlps[0]
     assert (got.gate_up.format, want.gate_up.format) == ("bf16", "MXFP4")
     assert_same(*([m.gate_up_bias, m.down_bias, *map(jax_nvfp4.dequantize, (m.gate_up, m.down))] for m in (got, want)))
 
@@ -258,8 +263,8 @@ def test_gpt_oss_has_transformers_defaults(tmp_path):
     keys = ["layer_types", "sliding_window", "rope_theta", "rope_scaling", "rms_norm_eps", "attention_bias", "head_dim"]
     silent = dict.fromkeys([*keys, "num_experts_per_tok", "experts_per_token", "max_position_embeddings"], ABSENT)
     config = _config.from_folder(write_config(tmp_path, GPT_OSS, num_hidden_layers=3, **silent))
-    assert [attention.window for attention in config.attention] == [128, None, 128]
-    assert (config.eps, config.head_dim, config.mixture.top_k, config.biases.qkv) == (1e-5, 64, 4, True)
+    assert [attention.window for attention in config.mixers] == [128, None, 128]
+    assert (config.eps, config.mixers[0].head_dim, config.mixture.top_k, config.biases.qkv) == (1e-5, 64, 4, True)
     assert config.ropes == _config.from_gguf(DATA / GPT_OSS_GGUF).ropes
 
 
@@ -276,7 +281,7 @@ REFUSED = {
     "mlp_only_layers is [-1]": (QWEN, {"mlp_only_layers": [-1]}),
     "decoder_sparse_step is 0": (QWEN, {"decoder_sparse_step": 0}),
     "scoring_func is 'sigmoid'": (QWEN, {"scoring_func": "sigmoid"}),
-    "mixture of experts, and those that run are 'qwen3_moe' or 'gpt_oss'": (QWEN, {"model_type": "mixtral"}),
+    "mixture of experts, and those that run are 'qwen3_moe', 'gpt_oss', ": (QWEN, {"model_type": "mixtral"}),
     "gpt-oss.attention.sliding_window is missing": (GPT_OSS_GGUF, {"attention__sliding_window": None}),
     "gpt-oss.swiglu_limit is 10": (GPT_OSS_GGUF, {"swiglu_limit": 10.0}),
     "qwen3moe.expert_used_count is missing": (QWEN_GGUF, {"expert_used_count": None}),
@@ -318,13 +323,15 @@ def test_the_command_writes_what_loading_would_make_and_keeps_the_routers(tmp_pa
     assert status == 0
     written, original = layers(models.load(out)), layers(models.load(source))[1]
     assert_same(written, layers(models.load(source, quantize="nvfp4")))
-    assert_same(written[1].router, original.router)
-    assert original.out.shape in matrices and original.router.weight.shape not in matrices
-    assert written[1].mlp.gate_up.format == written[1].mlp.down.format == "nvfp4"
+    assert_same(written[1].mlps[0].router, original.mlps[0].router)
+    assert original.out.shape in matrices and original.mlps[0].router.weight.shape not in matrices
+    assert written[1].mlps[0].gate_up.format == written[1].mlps[0].down.format == "nvfp4"
 
     header, _, last = (line.split() for line in printed.splitlines()[1:4])
     gate_up, down = (
-        relative_error(*(np.float64(jax_nvfp4.dequantize(getattr(one.mlp, name))) for one in (written[1], original)))
+        relative_error(
+            *(np.float64(jax_nvfp4.dequantize(getattr(one.mlps[0], name))) for one in (written[1], original))
+        )
         for name in ("gate_up", "down")
     )
     assert 0 < gate_up < 0.1 and float(last[header.index("down_proj")]) == pytest.approx(down, abs=1e-4)

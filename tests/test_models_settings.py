@@ -134,7 +134,7 @@ def test_the_context(config, settings, context):
     ],
 )
 def test_the_windows(config, settings, windows):
-    assert [layer.window for layer in config(**settings).attention] == windows
+    assert [layer.window for layer in config(**settings).mixers] == windows
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_the_windows(config, settings, windows):
 def test_each_family_has_its_own_defaults(config, model_type, head_dim, kv_heads):
     settings = {"model_type": model_type, "hidden_size": 4096, "num_attention_heads": 64}
     silent = config(**settings, num_key_value_heads=ABSENT)
-    assert (silent.head_dim, silent.kv_heads) == (head_dim, kv_heads)
-    assert config(**settings, num_key_value_heads=None).kv_heads == 64
+    assert (silent.mixers[0].head_dim, silent.mixers[0].kv_heads) == (head_dim, kv_heads)
+    assert config(**settings, num_key_value_heads=None).mixers[0].kv_heads == 64
 
 
 def test_what_published_configurations_hold_besides_changes_nothing(config):

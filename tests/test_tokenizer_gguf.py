@@ -36,6 +36,15 @@ def test_sentencepiece_merges_by_score(file, values, text, want):
     assert "</s>" in text or tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def test_gemma_4_merges_by_rank_and_always_begins_with_bos(file):
+    added = [("\n", NORMAL), ("\n\n", NORMAL), ("<turn|>", CONTROL), ("<|tool_response>", USER_DEFINED)]
+    values = {"model": "gemma4", "merges": ["\n \n", "a b", "▁ b", "b c"], "bos_token_id": 1, "add_bos_token": False}
+    tokenizer, text = load_tokenizer(sentencepiece_gguf(file, added, **values)), "cabc b\n\né<turn|>b"
+    assert spelled(tokenizer, tokenizer.encode(text)) == "<s> c ab c ▁b \n\n <0xC3> <0xA9> <turn|> b"
+    assert tokenizer.decode(tokenizer.encode(f" {text}")) == " cabc b\n\néb"
+    assert set(spelled(tokenizer, tokenizer.end_tokens).split()) == {"<turn|>", "<|tool_response>"}
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

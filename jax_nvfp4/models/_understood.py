@@ -82,7 +82,7 @@ def check_around(outer: Settings, text: Settings) -> None:
         if settings.get(key) and settings.get(key) != text.values.get(key):
             raise settings.error(key, "the text model reads its settings from text_config, so put it there")
 
-    outer.check_rest(dict.fromkeys(filter(_matters, outer.values), repeats))
+    outer.check_rest(dict.fromkeys(filter(_matters, outer.values), repeats), _matters)
 
 
 def check_gguf(metadata: Settings, family: Family, head_dim: int) -> None:

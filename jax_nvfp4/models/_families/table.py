@@ -49,6 +49,7 @@ class Family:
     gguf: str | None = None  # `general.architecture`
     gguf_names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # where they are not the usual ones
     multimodal: bool = False  # whether the text model may lie inside a larger one, whose other parts are skipped
+    needs_bos: bool = False  # whether a text begins with BOS, whatever the tokenizer's files say
     gains_from_zero: bool = False  # whether a norm's gain is 1 + its weight, except in a GGUF file
     sandwich: bool = False  # whether attention and the MLP are followed by norms too, and a layer ends with a scalar
     scaled_embedding: bool = False  # by the root of the hidden size
@@ -171,6 +172,7 @@ FAMILIES = {
         gguf="gemma4",
         gguf_names={"post_attention_layernorm": "post_attention_norm"},
         multimodal=True,
+        needs_bos=True,
         sandwich=True,
         scaled_embedding=True,
         logit_cap=True,

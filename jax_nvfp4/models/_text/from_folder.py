@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders
+from tokenizers import AddedToken, decoders, processors
 
 from jax_nvfp4._io.settings import Settings, read_json, refuse_lfs_pointer
 from jax_nvfp4.models import _end_tokens
+from jax_nvfp4.models._families import FAMILIES
 from jax_nvfp4.models._text import sentencepiece
 from jax_nvfp4.models._text.tokenizer import Tokenizer
 
@@ -31,6 +32,11 @@ def read(file: Path, name: str) -> Tokenizer:
         sentencepiece.mark_spaces(backend, prefix if settings.flag("add_prefix_space", default=True) else "never")
     named_tokens = _add_tokens(backend, settings)
     backend.encode_special_tokens = settings.flag("split_special_tokens")
+    family = FAMILIES.get(str(config.get("model_type")).removesuffix("_text"))
+    if family and family.needs_bos and not backend.encode("").ids:
+        if (bos := backend.token_to_id(named_tokens.get("bos_token", "<bos>"))) is None:
+            raise settings.error("bos_token", "this model's texts must begin with one")
+        backend.post_processor = processors.TemplateProcessing(single=["bos", "$A"], special_tokens=[("bos", bos)])
 
     ends = _end_tokens.of_folder(config)
     if (eos := backend.token_to_id(named_tokens.get("eos_token", ""))) is not None:

@@ -24,8 +24,10 @@ def read(file: Path) -> Tokenizer:
     model, tokens = metadata.text("tokenizer.ggml.model"), metadata.strings("tokenizer.ggml.tokens")
     if not tokens:
         raise ValueError(f"{file} holds no vocabulary; {_WAY_OUT}")
-    if model not in ("gpt2", "llama"):
-        raise ValueError(f"{file}: tokenizer.ggml.model is {model!r}, and only 'gpt2' and 'llama' work; {_WAY_OUT}")
+    if model not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(
+            f"{file}: tokenizer.ggml.model is {model!r}, and only 'gpt2', 'llama' and 'gemma4' work; {_WAY_OUT}"
+        )
     _check_utf8(metadata, "tokenizer.ggml.tokens", "".join(tokens))
     kinds = _per_token(metadata, "token_type", tokens) or [TokenType.NORMAL] * len(tokens)
 
@@ -34,6 +36,9 @@ def read(file: Path) -> Tokenizer:
         rules = _rules(metadata)
         named = _named_tokens(metadata, tokens, {})
         backend, adds_bos = _byte_level(metadata, tokens, rules), rules.bos
+    elif model == "gemma4":
+        named = _named_tokens(metadata, tokens, {})
+        backend, adds_bos = _ranked_pieces(metadata, tokens, named.get("unk_token")), True
     else:
         named = _named_tokens(metadata, tokens, _SENTENCEPIECE_IDS)
         backend, adds_bos = _sentencepiece(metadata, tokens, kinds, named["unk_token"]), True
@@ -46,7 +51,7 @@ def read(file: Path) -> Tokenizer:
     special = {named[role] for role in ("bos_token", "eos_token") if role in named}
     special |= {tokens[end] for end in ends if end < len(tokens) and tokens[end] in templates.get("default", "")}
     _add_whole_tokens(backend, tokens, kinds, special)
-    _add_bos_and_eos(backend, metadata, named, adds_bos)
+    _add_bos_and_eos(backend, metadata, named, adds_bos, insists=model == "gemma4")
     return Tokenizer(
         str(file), backend, templates=templates, named_tokens=named, end_tokens=ends, always_prefixes=has_prefix
     )
@@ -100,8 +105,7 @@ def _rules(metadata: Part) -> Rules:
     return BY_NAME[name]
 
 
-def _byte_level(metadata: Part, tokens: list[str], rules: Rules) -> tokenizers.Tokenizer:
-    """GPT-2's kind of BPE, in which each byte is spelled as one printable character."""
+def _ids_and_merges(metadata: Part, tokens: list[str]) -> tuple[dict[str, int], list[tuple[str, str]]]:
     merges = metadata.strings("tokenizer.ggml.merges")
     if merges is None:
         raise ValueError(f"{metadata.file}: tokenizer.ggml.merges is missing; {_WAY_OUT}")
@@ -113,6 +117,22 @@ def _byte_level(metadata: Part, tokens: list[str], rules: Rules) -> tokenizers.T
                 f"{metadata.file}: tokenizer.ggml.merges joins {left!r} and {right!r}, but the vocabulary lacks one of "
                 f"them or their result; {_WAY_OUT}"
             )
+    return ids, pairs
+
+
+def _ranked_pieces(metadata: Part, tokens: list[str], unknown: str | None) -> tokenizers.Tokenizer:
+    """Gemma 4's kind of BPE: SentencePiece's spelling, but with a list of merges, and no space before a text."""
+    ids, pairs = _ids_and_merges(metadata, tokens)
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    sentencepiece.mark_spaces(backend, "never")
+    return backend
+
+
+def _byte_level(metadata: Part, tokens: list[str], rules: Rules) -> tokenizers.Tokenizer:
+    """GPT-2's kind of BPE, in which each byte is spelled as one printable character."""
+    ids, pairs = _ids_and_merges(metadata, tokens)
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=rules.whole_words))
     if rules.nfc:
         backend.normalizer = normalizers.NFC()
@@ -147,11 +167,13 @@ def _add_whole_tokens(backend: tokenizers.Tokenizer, tokens: list[str], kinds: l
     backend.add_tokens(added)
 
 
-def _add_bos_and_eos(backend: tokenizers.Tokenizer, metadata: Part, named: dict[str, str], adds_bos: bool) -> None:
-    """Sets what `encode` puts around a plain text."""
+def _add_bos_and_eos(
+    backend: tokenizers.Tokenizer, metadata: Part, named: dict[str, str], adds_bos: bool, insists: bool
+) -> None:
+    """Sets what `encode` puts around a plain text. Gemma 4 `insists` on BOS, which its first files wrongly omit."""
     layout, special_tokens = ["$A"], []
     for role, default, place in (("bos", adds_bos, 0), ("eos", False, 2)):
-        if metadata.flag(f"tokenizer.ggml.add_{role}_token", default=default):
+        if metadata.flag(f"tokenizer.ggml.add_{role}_token", default=default) or (insists and role == "bos"):
             if f"{role}_token" not in named:
                 raise ValueError(f"{metadata.file}: a text needs {role}, but tokenizer.ggml.{role}_token_id is missing")
             layout.insert(place, role)
