@@ -246,7 +246,8 @@ def _expert_steps(figures: dict[str, Any]) -> Iterator[str]:
     yield (
         "A decode step's wall-clock milliseconds, with random weights, 1,024 tokens of context and greedy sampling. "
         "Qwen3-30B-A3B is NVFP4 but for its routers, with an FP8 cache. gpt-oss-20b has MXFP4 experts, and all else in "
-        "bf16. The floor counts each expert that a layer's tokens chose once."
+        "bf16. Gemma-4-26B-A4B and Qwen3.6-35B-A3B have the formats of NVIDIA's checkpoints, with an FP8 cache. "
+        "The floor counts each expert that a layer's tokens chose once, and a recurrent state's reading and writing."
     )
     if figures["errors"]:
         yield f"**These failed:** {figures['errors']}"

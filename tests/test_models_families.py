@@ -68,7 +68,6 @@ def test_logits_match_the_producer(name):
 
 @pytest.mark.parametrize("name", [GEMMA_MOE, GEMMA_GGUF])
 def test_what_gemmas_logits_hardly_show(name):
-    """`test_fusions.py` holds "gelu" to the tanh form."""
     model = load(name)
     assert {mlp.glu for layer in layers(model) for mlp in layer.mlps} == {"gelu"}
     local, full = (model._config.ropes[heads.rope].frequencies for heads in model._config.mixers)
@@ -77,6 +76,13 @@ def test_what_gemmas_logits_hardly_show(name):
     weights = model._weights.tree()
     assert weights.embedding._packed is weights.head._packed
     np.testing.assert_allclose(weights.embedding._scale, weights.head._scale * model._config.hidden**0.5, rtol=1e-6)
+
+
+def test_gelu_has_the_tanh_form(implementation):
+    """At -3, the exact form is 11% larger."""
+    gate_and_up = np.array([[-3, 1] * 4], "f4")
+    got = jax_nvfp4.matmul(gate_and_up, from_dense(np.eye(8, dtype=BF16)), glu="gelu", implementation=implementation)
+    np.testing.assert_allclose(got, -1.5 * (1 + np.tanh(np.sqrt(2 / np.pi) * (-3 - 0.044715 * 27))), rtol=1e-2)
 
 
 def test_what_qwens_logits_hardly_show():
