@@ -48,9 +48,10 @@ LONG_HEADS = {  # the Q heads, the KV heads and their size
     "gemma4-26b local": (16, 8, 256),
     "gemma4-26b global": (16, 2, 512),
 }
+DELTA_HEADS = (16, 32)  # of keys and of values, as in Qwen3.5-35B-A3B
 SUITES = (
     *("nvfp4", "odd", "gguf", "other", "16-bit", "prefill", "switches"),
-    *("experts", "gemv", "qkv", "attention", "quantize"),
+    *("experts", "gemv", "qkv", "attention", "delta", "quantize"),
 )
 PORTABLE = "portable"  # the suite of Hopper with a build for 90; the others are of a card's own kernels
 
@@ -77,8 +78,9 @@ NAMES = {shape: name for name, shape in SHAPES.items()} | {(mlp.width, mlp.hidde
 @dataclasses.dataclass(frozen=True)
 class Cell:
     """In "gemv", `rows` is L and `format` the scales' layout. In "attention", it is `n` sequences of `k` positions
-    with `rows` queries each, `format` is the cache's, and `layer` names any `LONG_HEADS`. In "quantize", `format` is the method. In "experts", `n` is an expert's width, `k` the
-    hidden size and `rows` the tokens."""
+    with `rows` queries each, `format` is the cache's, and `layer` names any `LONG_HEADS`. In "delta", it is `n`
+    sequences of `rows` tokens, with heads of `k`. In "quantize", `format` is the method. In "experts", `n` is an
+    expert's width, `k` the hidden size and `rows` the tokens."""
 
     suite: str
     format: str
@@ -148,6 +150,8 @@ def cells(kernel_for: Callable[[int, int, int], str], mlp_tokens: Sequence[int] 
         for shape in ((64, 4096, 1), (1, 1024, 1)):
             yield from (Cell("attention", format, *shape, layer=layer) for format in ("fp8", "bf16"))
         yield Cell("attention", "fp8", 1, 4096, 4096, layer=layer)
+    yield from (Cell("delta", "f32", sequences, 128, 1, peers=("fla_recurrent",)) for sequences in (1, 8, 64))
+    yield Cell("delta", "f32", 1, 128, 4096, peers=("fla_chunked",))
     yield from (Cell("quantize", method, *SHAPES["8b.gate_up"], 1) for method in ("absmax", "search"))
     for n, k in SHAPES.values():
         for rows in (*ROWS, *PREFILL_ROWS):

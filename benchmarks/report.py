@@ -186,6 +186,17 @@ def _attention(rows: list[Row]) -> Iterator[str]:
         yield _table(["Layer", "Q/KV heads", "Cache", *columns.values()], lines)
 
 
+def _delta(rows: list[Row]) -> Iterator[str]:
+    yield "## The gated delta rule"
+    yield (
+        "16 key and 32 value heads of 128, with float32 states. Our time includes the convolution, the gates and the "
+        "gated norm, and that of flash-linear-attention (FLA) does not. Its two kernels give different bits."
+    )
+    columns = {"n": "Sequences", "rows": "Tokens", "floor": "Floor", "ours": "Ours"}
+    columns |= {"fla_recurrent": "FLA, recurrent", "fla_chunked": "FLA, chunked"}
+    yield _table(list(columns.values()), [_figures(row, *columns) for row in rows])
+
+
 def _quantize(rows: list[Row]) -> Iterator[str]:
     yield "## Quantizing a bf16 matrix"
     yield _table(["N x K", "Method", "Milliseconds"], [[_shape(row), row["format"], row["ours"] / 1e3] for row in rows])
@@ -283,6 +294,7 @@ SECTIONS = {
     "gemv": _gemv,
     "qkv": _qkv,
     "attention": _attention,
+    "delta": _delta,
     "quantize": _quantize,
     PORTABLE: _portable,
 }

@@ -1,4 +1,4 @@
-"""The contenders that run in a CUDA graph through torch (Humming, cuBLAS and cuDNN), and the card's own limits."""
+"""The contenders that run in a CUDA graph through torch (Humming, cuBLAS, cuDNN and FLA), and the card's limits."""
 
 import copy
 import functools
@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 
+import fla_delta
 import humming_experts
 import torch
 import triton
@@ -131,6 +132,16 @@ def cudnn(cell: Cell) -> Program:
         return grouped
     heads_as_rows = program(KV_HEADS, Q_HEADS // KV_HEADS)  # the queries of one KV head see the same keys
     return min(grouped, heads_as_rows, key=Program.microseconds)
+
+
+def fla_recurrent(cell: Cell) -> Program:
+    """It has two layouts of the state, and gets the faster."""
+    programs = [_capture(fla_delta.recurrent_calls(cell, values_first)) for values_first in (False, True)]
+    return min(programs, key=Program.microseconds)
+
+
+def fla_chunked(cell: Cell) -> Program:
+    return _capture(fla_delta.chunked_calls(cell))
 
 
 @triton.jit

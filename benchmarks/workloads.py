@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import routing
-from cells import HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Cell, Mlp
+from cells import DELTA_HEADS, HEAD_DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, Cell, Mlp
 from method import copies
 from random_weights import drawn
 
@@ -35,6 +35,12 @@ def _cold(operand: Any) -> list[Any]:
     return [operand] * copies(sum(leaf.nbytes for leaf in jax.tree.leaves(operand)))
 
 
+def delta_bytes(cell: Cell) -> tuple[int, int]:
+    """Those of the sequences' matrices; and of the tokens' Q, K, V and results."""
+    key_heads, value_heads = DELTA_HEADS
+    return cell.n * value_heads * cell.k**2 * 4, cell.n * cell.rows * 2 * (key_heads + value_heads) * cell.k * 2
+
+
 def least_work(cell: Cell) -> tuple[float, float]:
     """Bytes and floating-point operations."""
     if cell.suite == "experts":
@@ -46,6 +52,9 @@ def least_work(cell: Cell) -> tuple[float, float]:
         q_heads, kv_heads, head_dim = cell.heads
         token_bytes = 2 * kv_heads * head_dim * np.dtype(_CACHE_DTYPES[cell.format]).itemsize
         return cell.n * cell.k * token_bytes, 4 * pairs * q_heads * head_dim
+    if cell.suite == "delta":
+        states, tokens = delta_bytes(cell)
+        return 2 * states + tokens, 0
     if cell.suite == "quantize":
         return 2 * cell.n * cell.k, 0
     return file_bytes(cell.format, cell.n, cell.k), 2 * cell.rows * cell.n * cell.k
@@ -204,6 +213,23 @@ def _attention(cell: Cell, contender: str) -> Workload:
     )
 
 
+def _delta(cell: Cell, contender: str) -> Workload:
+    """Each call of a walk has slots of its own in one pool, and taps of its own."""
+    (key_heads, value_heads), count = DELTA_HEADS, copies(sum(delta_bytes(cell)))
+    channels = (2 * key_heads + value_heads) * cell.k
+    x = _normal((cell.n, cell.rows, channels + value_heads * (cell.k + 2)), cell.dtype)
+    sizes = {"a_log": value_heads, "dt_bias": value_heads, "norm": cell.k}
+    weights = {name: _normal((size,), cell.dtype) for name, size in sizes.items()}
+    conv, starts = _normal((channels, 4), cell.dtype), jnp.asarray(np.full(cell.n, 1024, np.int32))
+
+    def call(inputs: Any, layer: Any, state: jax_nvfp4.DeltaState) -> tuple[jax.Array, jax_nvfp4.DeltaState]:
+        (x, starts, weights), (slots, conv) = inputs, layer
+        return jax_nvfp4.gated_delta_rule(x, state, slots, starts, conv=conv, **weights)
+
+    layers = [(slots, conv) for slots in np.arange(count * cell.n, dtype=np.int32).reshape(count, -1)]
+    return Workload(call, (x, starts, weights), layers, jax_nvfp4.DeltaState.create(count * cell.n, *DELTA_HEADS))
+
+
 def _quantize(cell: Cell, contender: str) -> Workload:
     def call(_: None, dense: jax.Array, __: None) -> tuple[jax.Array, None]:
         return jax.tree.leaves(jax_nvfp4.quantize(dense, method=cell.format))[0], None
@@ -212,5 +238,12 @@ def _quantize(cell: Cell, contender: str) -> Workload:
 
 
 def workload(cell: Cell, contender: str) -> Workload:
-    builders = {"experts": _experts, "gemv": _gemv, "qkv": _qkv, "attention": _attention, "quantize": _quantize}
+    builders = {
+        "experts": _experts,
+        "gemv": _gemv,
+        "qkv": _qkv,
+        "attention": _attention,
+        "delta": _delta,
+        "quantize": _quantize,
+    }
     return builders.get(cell.suite, _matmul)(cell, contender)

@@ -1,7 +1,7 @@
 """Runs every kernel on ragged shapes, and prints a digest of each result.
 
-It is for compute-sanitizer, and for comparing builds. On Hopper, every build must print `data/ragged_digests.txt`.
-The arguments pick some of `GROUPS`.
+It is for compute-sanitizer, and for comparing builds. On Hopper, every build must print `data/ragged_digests.txt`
+for `GROUPS`. The arguments pick some of those, or of `LATER_GROUPS`, which release 0.1.0 could not run.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+from delta_oracle import Layer
 from oracle import activations, random_weight
 
 import jax_nvfp4
@@ -84,10 +85,49 @@ def vectors():
             yield digest(f"gemv {m} {k}", result)
 
 
+@jax.jit
+@jax_nvfp4.chain
+def gated_attention(x, cache, w, rope, gate, slots, table, positions):
+    q, cache = jax_nvfp4.fused_qkv(x, w, cache, slots, q_norm=True, v_norm=True, rope=rope)
+    return jax_nvfp4.paged_attention(q, cache, table, positions, soft_cap=30.0, gate=gate), cache
+
+
+def long_heads():
+    """Partial RoPE, heads in parts, caps and gates. The wide table has too many spans for one round."""
+    for head_dim, angles, dtype in ((512, 256, jnp.float8_e4m3fn), (512, 64, jnp.bfloat16), (256, 32, jnp.bfloat16)):
+        w = weight("bf16", 72, 5 * head_dim)
+        cache = jax_nvfp4.PagedKVCache(*activations((2, 21, 16, 1, head_dim), dtype), np.float32(1), np.float32(1))
+        for queries, width in ((1, 21), (7, 60_001), (23, 21)):
+            positions = np.arange(333 - queries, 333)[None]
+            table = np.pad(np.arange(21)[None, ::-1], ((0, 0), (0, width - 21)), constant_values=-1)
+            x, gate = activations((1, queries, 72)), activations((1, queries, 3, head_dim))
+            rope = (activations((1, queries, angles), "float32"),) * 2
+            slots = table[0, positions // 16] * 16 + positions % 16
+            results = gated_attention(x, cache, w, rope, gate, slots, table, positions)
+            yield digest(f"heads {head_dim} {angles} {queries}", results)
+
+
+def delta_rules():
+    """Steps with clusters and without, and prefills. Some rows are padding, some fresh, and one has no slot."""
+    rng = np.random.default_rng(0)
+    own = Layer.random(rng, 1, 3)
+    state = jax_nvfp4.DeltaState(*(activations(shape, "float32") for shape in [(29, 3, 128, 128), (29, 4, 640)]))
+    for sequences, tokens, saves in ((5, 1, False), (30, 1, False), (5, 53, False), (3, 1, True), (3, 7, True)):
+        rows = np.arange(sequences)
+        options = {"lengths": np.maximum(tokens - 5 * (rows % 3), rows % 4 > 0), **own.weights}
+        if saves:
+            options["save_slots"] = 28 - np.arange(sequences * tokens).reshape(sequences, -1)
+        x = own.inputs(rng, sequences, tokens, dtype="bfloat16")
+        results = jax.jit(jax_nvfp4.gated_delta_rule)(x, state, rows, (rows + 2) % 5 - 1, **options)
+        yield digest(f"delta {sequences} {tokens}", results)
+
+
 GROUPS = {"matmul": products, "prefill": prefills, "layer": layers, "gemv": vectors}
+LATER_GROUPS = {"heads": long_heads, "delta": delta_rules}
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen
-    for group in sys.argv[1:] or GROUPS:
-        for line in GROUPS[group]():
+    every = GROUPS | LATER_GROUPS
+    for group in sys.argv[1:] or every:
+        for line in every[group]():
             print(line, flush=True)

@@ -79,6 +79,7 @@ def test_every_suite_reaches_the_tables(card, tmp_path, peers):
     tables = report.tables(results)
     assert "## Prefill" in tables and "| IQ4_XS | 262144 x 2816 |" in tables and " 2000: 1.00" in tables
     assert "| gpt-oss-20b | 32, 4, 2880, 2880 | 2048 |" in tables
+    assert "| 16/2 x 512 | bf16 | 64 | 4096 |" in tables and ("| FLA, chunked |" in tables) == bool(peers)
     assert "| bf16 over NVFP4 |" in tables and ("| Humming |" in tables) == bool(peers)
 
 
@@ -141,6 +142,17 @@ def test_the_experts_program_runs_each_routing_on_a_copy_of_its_own(monkeypatch)
         expected += gates[0] @ (gate / (1 + np.exp(-gate)) * up * down[ids[0], :, 0]).sum(axis=1)
     program = run.compile_program(cell, "ours")()
     assert program.calls == 3 and float(program.dispatch()) == pytest.approx(expected, abs=0.02)
+
+
+def test_the_delta_rules_program_advances_every_slot_of_its_pool(monkeypatch):
+    monkeypatch.setattr("workloads.DELTA_HEADS", (1, 2))
+    monkeypatch.setattr(method, "WORKING_SET", 1)
+    work = workload(cells.Cell("delta", "f32", 2, 128, 1), "ours")
+    state, call = work.state, jax.jit(work.call)
+    for operand in work.operands:
+        assert not state.recurrent[operand[0]].any()
+        _, state = call(work.inputs, operand, state)
+    assert np.asarray(state.recurrent).any(axis=(1, 2, 3)).tolist() == [True] * 6
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from dry_run import GPUS, Launch, array, on_cpu, run, start, weight
+from test_delta_wiring import advance, delta_inputs
 
 from jax_nvfp4 import PagedKVCache, concatenate, fused_qkv, log_softmax, matmul, nvfp4_gemv, paged_attention
 from jax_nvfp4._base import extension
@@ -283,6 +284,7 @@ CALLS = {
     "matmul": lambda: (product, {"x": array((3, K)), "w": weight(K, N), "norm": array(K)}),
     "fused_qkv": lambda: (project, qkv_inputs(3, weight(K, Q + 2 * KV)) | {"norm": array(K)}),
     "paged_attention": lambda: (attend, attention_inputs(1, 1)),
+    "gated_delta_rule": lambda: (advance, delta_inputs(2, 3)),
     "nvfp4_gemv": lambda: (gemv, gemv_inputs()),
     "logsumexp": lambda: (normalize, {"x": array((3, 1000), "float32")}),
 }

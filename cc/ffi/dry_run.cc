@@ -145,7 +145,8 @@ class Wiring {
       reads({{"gate", p.gate.data}});
       writes({{"out", p.out.data}});
     }
-    if (merges ? p.slots > p.spans : !finishes) writes({{"partials", p.partials}});  // a merge may carry its total
+    if (merges ? p.slots > p.spans : !finishes)
+      writes({{"partials", p.partials}});  // a merge may carry its total
   }
 
   void describe_delta(const delta::Params& p) {

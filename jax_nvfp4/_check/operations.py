@@ -11,9 +11,11 @@ from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._check import data
 from jax_nvfp4._check.case import DISTINCT_ROWS, Case, Fields, relative_error
 from jax_nvfp4._check.data import normal
+from jax_nvfp4._check.delta import delta_rule
+from jax_nvfp4._delta_state import DeltaState
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.swizzle import swizzle_scales
-from jax_nvfp4._ops import attention, experts, gemv, norm, qkv, softmax
+from jax_nvfp4._ops import attention, delta, experts, gemv, norm, qkv, softmax
 from jax_nvfp4._ops import matmul as product
 from jax_nvfp4._ops import ragged_dot as ragged
 from jax_nvfp4._ops import route as routing
@@ -269,6 +271,30 @@ def paged_attention(case: Case, cache_dtype: str, head_dim: int, window: int | N
     totals = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(_exact(sinks))[:, None, None])
     want = np.einsum("bhst,bthd->bshd", weights / totals, values, optimize=True) * scales[1]
     case.at_most("prefill", relative_error(results["prefill"][:, some], want), 6e-3)
+
+
+@check((2, 6, "float32"), (1, 2, "float16"), (16, 32, "bfloat16"))
+def gated_delta_rule(case: Case, key_heads: int, value_heads: int, dtype: str) -> None:
+    """One sequence: whole, and then from the states that are saved on the way, in steps and in shorter prefills."""
+    channels, tokens, cuts = 128 * (2 * key_heads + value_heads), 45, np.arange(1, 41, 3, dtype=np.int32)
+    x = normal((tokens, channels + 130 * value_heads), dtype)
+    weights = {"conv": normal((channels, 4), dtype, 1), "norm": normal(128, dtype, 2)}
+    weights |= {"a_log": normal(value_heads, seed=3) - 3, "dt_bias": normal(value_heads, seed=4)}
+    slots, saves = np.arange(len(cuts), dtype=np.int32), np.full((1, tokens), -1, np.int32)
+    saves[0, cuts - 1] = slots
+    later = {"one step": cuts[:1, None], "many steps": cuts[:, None], "prefills": cuts[:, None] + np.arange(5)}
+
+    def calls(x: Any, weights: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        one = functools.partial(delta.gated_delta_rule, out_dtype=np.float32, implementation=case.implementation)
+        empty = DeltaState.create(len(cuts), key_heads, value_heads)
+        whole, state = one(x[None], empty, slots[:1], 0 * cuts[:1], save_slots=saves, **weights)
+        parts = {name: one(x[at], state, slots[: len(at)], cuts[: len(at)], **weights)[0] for name, at in later.items()}
+        return whole[0], parts
+
+    whole, parts = case.compile(calls, x, weights)()
+    case.close("a whole prefill", whole, delta_rule(x, key_heads, **weights), 2e-5)
+    for name, at in later.items():
+        case.identical(f"{name} against a whole prefill", parts[name], whole[at])
 
 
 @check((37,), (32_003,))
