@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 from delta_oracle import Layer
+from experts_oracle import random_ids, random_stack
 from oracle import activations, random_weight
 
 import jax_nvfp4
@@ -122,8 +123,30 @@ def delta_rules():
         yield digest(f"delta {sequences} {tokens}", results)
 
 
+@jax.jit
+@jax_nvfp4.chain
+def mixture(x, router, up, down, bias, other_ids):
+    normed = jax_nvfp4.rms_norm(x, residual=x)
+    ids, gates = jax_nvfp4.route(jax_nvfp4.matmul(normed, router, out_dtype=jnp.float32), other_ids.shape[-1])
+    hidden = jax_nvfp4.expert_matmul(normed, up, ids, bias=bias, glu="silu")
+    return jax_nvfp4.expert_matmul(hidden, down, ids, gates=gates, residual=x), jax_nvfp4.expert_matmul(
+        x, up, other_ids
+    )
+
+
+def mixtures():
+    """By slots, in small CTAs and in large ones; with a float32 router; and with some ids out of range."""
+    for format, dtype, k, counts in (("nvfp4", "bfloat16", 1168, (1, 7, 333)), ("Q8_0", "float32", 160, (1, 7, 200))):
+        with jax.default_device(jax.devices("cpu")[0]):
+            weights = [random_stack(format, 9, k, 192).w, random_stack(format, 9, 96, k).w]
+        weights = [jax_nvfp4.from_dense(activations((k, 9), "float32")), *jax.device_put(weights, jax.devices()[0])]
+        for tokens in counts:
+            x, other_ids = activations((tokens, k), dtype), random_ids(tokens, 3, 11) - 1
+            yield digest(f"experts {format} {tokens}", mixture(x, *weights, activations((9, 192)), other_ids))
+
+
 GROUPS = {"matmul": products, "prefill": prefills, "layer": layers, "gemv": vectors}
-LATER_GROUPS = {"heads": long_heads, "delta": delta_rules}
+LATER_GROUPS = {"heads": long_heads, "delta": delta_rules, "experts": mixtures}
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen

@@ -278,6 +278,7 @@ def abstract_stack(*experts, n=6):
         ({"w": abstract_stack}, r"w has shape \(32, 6\); it must be a stack of experts.*jax_nvfp4\.stack"),
         ({"w": lambda: abstract_stack(2, 4)}, r"w has shape \(2, 4, 32, 6\).*one layer's at a time"),
         ({"w": lambda: abstract_stack(4, n=5), "glu": "silu"}, "the weight has 5"),
+        ({"w": lambda: abstract_stack(16385)}, "w has 16385 experts; a stack may have at most 16384"),
         ({"x": ones(2, 31)}, r"x has 31 features but the weight takes 32 \(weight shape \(4, 32, 6\)"),
         ({"x": ones(3, 32)}, r"x has shape \(3, 32\) and ids \(2, 3\); x must be \(2, 32\).* or \(2, 3, 32\)"),
         ({"x": ones(2, 1, 32)}, r"x has shape \(2, 1, 32\) and ids \(2, 3\)"),

@@ -8,8 +8,10 @@ import oracle
 import pytest
 from dry_run import GPUS, Launch, array, on_cpu, run, start, weight
 from test_delta_wiring import advance, delta_inputs
+from test_experts_wiring import choose, expert_inputs
+from test_experts_wiring import multiply as multiply_experts
 
-from jax_nvfp4 import PagedKVCache, concatenate, fused_qkv, log_softmax, matmul, nvfp4_gemv, paged_attention
+from jax_nvfp4 import PagedKVCache, concatenate, fused_qkv, log_softmax, matmul, nvfp4_gemv, paged_attention, rms_norm
 from jax_nvfp4._base import extension
 
 K, N = 256, 192
@@ -280,11 +282,24 @@ def test_logsumexp():
     assert result.sizes[launch.writes["out"]] == 3 * 4
 
 
+def norm(**inputs):
+    return {"y": rms_norm(**inputs)}
+
+
+def test_rms_norm():
+    inputs = {"x": array((3, K)), "gain": array(K), "residual": array((3, K)), "scale": array((), "float32")}
+    early, reads = {"gain": "gain", "scale": "scale"}, {"x": "x", "residual": "residual"}
+    assert run(norm, **inputs).launches == [Launch("rms_norm", early, reads, {"out": "y"})]
+
+
 CALLS = {
     "matmul": lambda: (product, {"x": array((3, K)), "w": weight(K, N), "norm": array(K)}),
     "fused_qkv": lambda: (project, qkv_inputs(3, weight(K, Q + 2 * KV)) | {"norm": array(K)}),
     "paged_attention": lambda: (attend, attention_inputs(1, 1)),
     "gated_delta_rule": lambda: (advance, delta_inputs(2, 3)),
+    "route": lambda: (choose, {"logits": array((3, 5), "float32")}),
+    "expert_matmul": lambda: (multiply_experts, expert_inputs(3)),
+    "rms_norm": lambda: (norm, {"x": array((3, K))}),
     "nvfp4_gemv": lambda: (gemv, gemv_inputs()),
     "logsumexp": lambda: (normalize, {"x": array((3, 1000), "float32")}),
 }

@@ -50,6 +50,8 @@ def experts_shape(caller: str, w: Any) -> tuple[int, int, int]:
     if len(shape) != 3 or shape[0] == 0:
         advice = "take one layer's at a time" if len(shape) > 3 else "make one with jax_nvfp4.stack"
         raise ValueError(f"{caller}: w has shape {shape}; it must be a stack of experts, (E, K, N), so {advice}")
+    if shape[0] > experts_launch.MOST_EXPERTS:
+        raise ValueError(f"{caller}: w has {shape[0]} experts; a stack may have at most {experts_launch.MOST_EXPERTS}")
     return shape[0], shape[1], shape[2]
 
 

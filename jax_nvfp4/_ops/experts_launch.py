@@ -21,6 +21,7 @@ OPTIONS: dict[str, type] = {
     "glu": str,
 }
 SCRATCH = ("groups", "terms", "products")
+MOST_EXPERTS = 1 << 14  # `kMostExperts` in cc/experts/experts.h
 
 
 def launch(
