@@ -138,8 +138,9 @@ def mixtures():
     """By slots, in small CTAs and in large ones; with a float32 router; and with some ids out of range."""
     for format, dtype, k, counts in (("nvfp4", "bfloat16", 1168, (1, 7, 333)), ("Q8_0", "float32", 160, (1, 7, 200))):
         with jax.default_device(jax.devices("cpu")[0]):
-            weights = [random_stack(format, 9, k, 192).w, random_stack(format, 9, 96, k).w]
-        weights = [jax_nvfp4.from_dense(activations((k, 9), "float32")), *jax.device_put(weights, jax.devices()[0])]
+            router = random_stack("f32", 1, k, 9).w[0]
+            weights = [router, random_stack(format, 9, k, 192).w, random_stack(format, 9, 96, k).w]
+        weights = jax.device_put(weights, jax.devices()[0])
         for tokens in counts:
             x, other_ids = activations((tokens, k), dtype), random_ids(tokens, 3, 11) - 1
             yield digest(f"experts {format} {tokens}", mixture(x, *weights, activations((9, 192)), other_ids))
