@@ -242,7 +242,7 @@ def test_there_is_no_derivative():
     def total(x):
         return gated_delta_rule(x, pool(1), np.int32([0]), np.int32([0]), **SMALL.weights)[0].sum()
 
-    with pytest.raises(NotImplementedError, match="gated_delta_rule"):
+    with pytest.raises(TypeError, match="gated_delta_rule"):
         jax.grad(total)(inputs(1, 1))
 
 
