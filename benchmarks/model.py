@@ -108,7 +108,8 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 9)
     if not events:
         raise RuntimeError("the profiler saw no kernels; on a GPU it needs CUPTI")
 
-    names = [found[0] if (found := re.search(r"[a-z_]+_kernel", name)) else "XLA and copies" for *_, name in events]
+    ours = [re.search(r"jax_nvfp4::.*?(\w+)(?:_|::)kernel", name) for *_, name in events]
+    names = [f"{found[1]}_kernel" if found else "XLA and copies" for found in ours]
     products = [i for i, name in enumerate(names) if re.fullmatch("(warp|multistage|warpgroup|wide)_kernel", name)]
     for roles in (([*layer] * shape.layers + ["head"]) * steps for layer in ROLES):
         if len(products) == len(roles):

@@ -52,6 +52,11 @@ class _Drawer:
     def bias(self, *size: int) -> jax.Array | None:
         return jax.device_put(self.rng.normal(0, 0.01, size).astype(jnp.bfloat16)) if self.kind.biases else None
 
+    def gate_up_bias(self, experts: int, width: int) -> jax.Array | None:
+        """gpt-oss's unit adds 1 to each up, which this takes away again: an expert's result would have a mean."""
+        bias = self.bias(experts, 2 * width)
+        return None if bias is None else bias - np.tile([0, 1], width).astype(jnp.bfloat16)
+
     def attention(self, heads: Heads) -> tuple[Attention, int]:
         """It, and how many features it gives."""
         q, kv = self.config.heads * heads.head_dim, heads.kv_heads * heads.head_dim
@@ -97,7 +102,7 @@ class _Drawer:
             norm=_ones(hidden),
             router=router,
             gate_up=drawn(format, (count, hidden, 2 * inner), next(self.seeds), joined=format == "nvfp4"),
-            gate_up_bias=self.bias(count, 2 * inner),
+            gate_up_bias=self.gate_up_bias(count, inner),
             glu=self.family.glu,
             down=drawn(format, (count, inner, hidden), next(self.seeds)),
             down_bias=self.bias(count, hidden),

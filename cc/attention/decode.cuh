@@ -62,7 +62,6 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
     const int start = span * kSpan;
 
     // 1. Load the span. The first time, the queries are fetched before it and converted while it arrives.
-    if (!is_first) copier.look_up(rows, start);
     QueryRow<Layout> queries[kOwnQueries];
     const int own_row = threadIdx.x / kQueryLanes;
 #pragma unroll
@@ -70,6 +69,7 @@ __global__ void __launch_bounds__(32 * kSpanWarps, 3)
     if (!is_first) __syncthreads();  // the span before has been read
     copier.copy_keys(rows, start, wanted, keys);
     copier.copy_values(rows, start, wanted, values);
+    if ((span + gridDim.y) * kSpan <= wanted.last) copier.look_up(rows, (span + gridDim.y) * kSpan);
 #pragma unroll
     for (int i = 0; i < kOwnQueries && is_first; ++i) {
       const int row = own_row + i * kRowsAtOnce;

@@ -68,15 +68,25 @@ void launch_spans(Queue& queue, const AttentionParams& p) {
   }
 }
 
+// With few heads, latency counts: a thread takes one feature, and loads many spans at once. With many, the
+// instructions do, and it takes several features.
+template <int HeadDim>
+void launch_merge(Queue& queue, const AttentionParams& p) {
+  constexpr int kWidth = std::min(4, HeadDim / 32);
+  const int heads = p.sequences * p.queries * p.kv_heads.value * p.group.value;
+  const bool are_many = int64_t{heads} * HeadDim > 512 * queue.gpu.sms;
+  const auto for_few = p.spans <= 8 ? merge_kernel<HeadDim, 8, 1> : merge_kernel<HeadDim, 32, 1>;
+  queue.add("attention_merge", are_many ? merge_kernel<HeadDim, 8, kWidth> : for_few,
+            {.grid = dim3(heads), .block = dim3(are_many ? HeadDim / kWidth : HeadDim)}, p);
+}
+
 template <class Layout>
 void launch_decode(Queue& queue, AttentionParams p) {
-  constexpr int kHeadDim = Layout::kHeadDim;
-  const int heads = p.sequences * p.queries * p.kv_heads.value * p.group.value, all_spans = p.spans;
+  const int all_spans = p.spans;
   if (p.slots < all_spans) p.spans = p.slots - 1;
   for (p.spans_before = 0; p.spans_before < all_spans; p.spans_before += p.spans) {
     launch_spans<Layout>(queue, p);
-    queue.add("attention_merge", p.spans <= 8 ? merge_kernel<kHeadDim, 8> : merge_kernel<kHeadDim, 32>,
-              {.grid = dim3(heads), .block = dim3(kHeadDim)}, p);
+    launch_merge<Layout::kHeadDim>(queue, p);
   }
 }
 

@@ -33,12 +33,19 @@ __device__ __forceinline__ void write_partials(const Rows& rows, const Range (&s
   }
 }
 
-// A CTA per query and head, and a thread per feature. It takes `Batch` spans at a time, and lane i works out
-// the factors of the batch's span i.
-template <int HeadDim, int Batch>
-__global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+template <int Width>
+struct alignas(4 * Width) AdjacentFloats {
+  float values[Width];
+};
+
+// A CTA per query and head, and a thread per `Width` features. It takes `Batch` spans at a time, and lane i
+// works out the factors of the batch's span i.
+template <int HeadDim, int Batch, int Width>
+__global__ void __launch_bounds__(HeadDim / Width)
+    merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
   trigger_next_kernel(pdl);
   constexpr int kPitch = partial_floats(HeadDim);
+  using Own = AdjacentFloats<Width>;
   const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
   const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
   const float v_scale = *p.v_scale, sink = sink_logit(p, blockIdx.x);
@@ -52,29 +59,36 @@ __global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_co
 
   // One batch is in flight while the one before is merged. Spans past the end are empty.
   float2 next_max_and_sum;
-  float next_partials[Batch];
+  Own next_partials[Batch];
   const auto fetch = [&](int first) {
     const float* from = slots + first * kPitch;
     const int count = min(end - first, Batch);
     next_max_and_sum =
         lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoMax, 0};
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) next_partials[i] = i < count ? from[i * kPitch + threadIdx.x] : 0;
+    for (int i = 0; i < Batch; ++i) {
+      next_partials[i] = {};
+      if (i < count) next_partials[i] = reinterpret_cast<const Own*>(from + i * kPitch)[threadIdx.x];
+    }
   };
   fetch(0);
   const bool has_gate = p.gate && position >= 0;
-  const uint32_t gate = has_gate ? fetch_one(p.gate.from(int64_t{blockIdx.x} * HeadDim), threadIdx.x) : 0;
+  const int64_t first_output = int64_t{blockIdx.x} * HeadDim + threadIdx.x * Width;
+  uint32_t gates[Width];
+#pragma unroll
+  for (int j = 0; j < Width; ++j) gates[j] = has_gate ? fetch_one(p.gate.from(first_output), j) : 0;
 
-  float total = 0, row_sum = 0, row_max = kNoMax;
+  Own total = {};
+  float row_sum = 0, row_max = kNoMax;
   if (p.spans_before > 0) {
-    total = carried[threadIdx.x];
+    total = reinterpret_cast<const Own*>(carried)[threadIdx.x];
     row_max = carried[HeadDim];
     row_sum = carried[HeadDim + 1];
   }
 #pragma unroll 1
   for (int first = 0; first < end; first += Batch) {
     const float span_max = next_max_and_sum.x, span_sum = next_max_and_sum.y;
-    float partials[Batch];
+    Own partials[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) partials[i] = next_partials[i];
     if (first + Batch < end) fetch(first + Batch);
@@ -95,23 +109,31 @@ __global__ void __launch_bounds__(HeadDim) merge_kernel(Pdl pdl, const __grid_co
     for (int i = 0; i < Batch; ++i) {
       const auto of_span = [&](float value) { return __shfl_sync(ptx::kAllLanes, value, i); };
       const float for_total = of_span(total_factor), for_span = of_span(span_factor);
-      total = merge(total, for_total, partials[i], for_span);
+#pragma unroll
+      for (int j = 0; j < Width; ++j) {
+        total.values[j] = merge(total.values[j], for_total, partials[i].values[j], for_span);
+      }
       row_sum = merge(row_sum, for_total, of_span(span_sum), for_span);
     }
   }
 
   if (end > 0 && seen.last < position) {  // a later round has more spans
     __syncthreads();                      // all have read what was carried here
-    carried[threadIdx.x] = total;
+    reinterpret_cast<Own*>(carried)[threadIdx.x] = total;
     if (threadIdx.x == 0) *reinterpret_cast<float2*>(carried + HeadDim) = {row_max, row_sum};
     return;
   }
 
-  if (has_gate) total = gated(total, widen_one(gate, p.gate.dtype));
+  bool spoiled = false;
+#pragma unroll
+  for (int j = 0; j < Width; ++j) {
+    if (has_gate) total.values[j] = gated(total.values[j], widen_one(gates[j], p.gate.dtype));
+    spoiled |= !isfinite(total.values[j]);
+  }
   row_sum = with_sink(row_sum, row_max, sink);
-  const bool spoiled = __syncthreads_or(!isfinite(total));
-  store_one(p.out, int64_t{blockIdx.x} * HeadDim + threadIdx.x,
-            to_output(total, output_factor(p, v_scale, position, row_sum, spoiled)));
+  const float factor = output_factor(p, v_scale, position, row_sum, __syncthreads_or(spoiled));
+#pragma unroll
+  for (int j = 0; j < Width; ++j) store_one(p.out, first_output + j, to_output(total.values[j], factor));
   flush_writes(pdl);
 }
 

@@ -8,8 +8,9 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// Keys are unsigned integers in the order of their logits. No logit has the key 0.
-constexpr uint32_t kSign = 0x80000000, kNanKey = 0xFFFFFFFF;
+// Keys are unsigned integers in the order of their logits. No logit has the key 0, and every key is less
+// than the largest integer.
+constexpr uint32_t kSign = 0x80000000, kNanKey = 0xFFFFFFFE;
 
 __device__ __forceinline__ uint32_t key_of(float logit) {
   const uint32_t bits = bit_cast<uint32_t>(__fadd_rn(logit, 0));  // which makes -0 into +0
@@ -25,8 +26,10 @@ __device__ __forceinline__ float logit_of(uint32_t key) {
 // round.
 template <int Held>
 __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const RouteParams p) {
-  trigger_next_kernel(pdl);
+  // In this order, so that the experts' CTAs start on an empty GPU. Any sooner, they would all crowd into the
+  // few SMs that the products before have left free.
   wait_for_previous_kernel();
+  trigger_next_kernel(pdl);
   const int64_t row = blockIdx.x * kWarps + threadIdx.y;
   if (row >= p.rows) return;
   const int lane = threadIdx.x, width = p.experts + p.shared;
@@ -58,16 +61,15 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const Route
   int chosen = -1;
 #pragma unroll 1
   for (int round = 0; round < p.top_k; ++round) {
-    uint32_t best_key = 0, best = 0;
-    for_keys([&](uint32_t key, int id) {
-      const bool is_left = key < chosen_key || (key == chosen_key && id > chosen);
-      if (is_left && key > best_key) {
-        best_key = key;
-        best = id;
-      }
-    });
-    chosen_key = __reduce_max_sync(ptx::kAllLanes, best_key);
-    chosen = __reduce_min_sync(ptx::kAllLanes, best_key == chosen_key ? best : UINT32_MAX);
+    // What is left has a smaller key, or the same key and a larger id. A branch here would cost more than all
+    // else.
+    const auto if_left = [&](uint32_t key, int id) { return key < chosen_key + (id > chosen) ? key : 0; };
+    uint32_t best_key = 0, best = UINT32_MAX;
+    for_keys([&](uint32_t key, int id) { best_key = max(best_key, if_left(key, id)); });
+    best_key = __reduce_max_sync(ptx::kAllLanes, best_key);
+    for_keys([&](uint32_t key, int id) { best = min(best, if_left(key, id) == best_key ? id : UINT32_MAX); });
+    chosen = __reduce_min_sync(ptx::kAllLanes, best);
+    chosen_key = best_key;
     if (round == 0) first_key = chosen_key;
     if (round == lane) own_key = chosen_key;
     if (round % 32 == lane) {
@@ -99,7 +101,8 @@ void route(Queue& queue, const RouteParams& p) {
   if (p.rows == 0) return;
   const auto kernel = p.experts <= 32    ? route_kernel<1>
                       : p.experts <= 128 ? route_kernel<4>
-                                         : route_kernel<8>;
+                      : p.experts <= 256 ? route_kernel<8>
+                                         : route_kernel<16>;
   queue.add("route", kernel, {.grid = dim3(ceil_div(p.rows, kWarps)), .block = dim3(32, kWarps)}, p);
 }
 

@@ -48,7 +48,7 @@ void run_paged_attention(Step& step, Queue& queue) {
     p.slots = slot ? step.rows("partials", slot, spans) : spans;
     step.require(p.slots >= std::min(spans, 2), "partials is too small");
     p.partials =
-        step.array<float>("partials", {.count = p.slots * slot, .types = {Buffer::kF32}, .vector = 2});
+        step.array<float>("partials", {.count = p.slots * slot, .types = {Buffer::kF32}, .vector = 4});
   }
   paged_attention(queue, p);
 }

@@ -21,7 +21,7 @@ void run_rms_norm(Step& step, Queue& queue) {
             .norm = {.gain = step.floats("gain", {.count = features, .vector = vector, .optional = true}),
                      .eps = step.real("eps"),
                      .inverse_features = 1.0f / features},
-            .residual = step.floats("residual", {.count = count, .optional = true}),
+            .residual = step.floats("residual", {.count = count, .vector = vector, .optional = true}),
             .out = step.floats("out", {.count = count, .vector = vector}),
             .k = features,
             .scale = step.floats("scale", {.count = 1, .optional = true})});
