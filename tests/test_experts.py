@@ -249,6 +249,24 @@ def test_a_token_has_the_same_bits_in_any_batch(format, shape, top_k, dtype):
         assert_invariant(functools.partial(run, layer.w, layer.bias), *by_token)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 64, 512])
+def test_thousands_of_repeats_give_the_same_bits(tokens):
+    """A stage that is refilled while a warp still reads it spoils a few outputs in one call of a hundred."""
+    w, x = random_stack("nvfp4", 128, 2816, 1408).w, activations((tokens, 2816))
+
+    @jax.jit
+    def changes(w, x, ids):
+        def product(turn):  # of the same tokens in another order, so that XLA cannot reuse a result
+            rolled = expert_matmul(jnp.roll(x, turn, 0), w, jnp.roll(ids, turn, 0), glu="gelu")
+            return jnp.roll(rolled, -turn, 0)
+
+        first = product(0)
+        return jax.lax.fori_loop(1, 2000, lambda turn, count: count + jnp.any(product(turn) != first), 0)
+
+    assert changes(w, x, random_ids(tokens, 8, 128)) == 0
+
+
 @pytest.mark.parametrize("rows", [21, gpu(900)])
 def test_ragged_dot(rows, implementation):
     stack, x = random_stack("bf16", E, K, N), activations((rows, K))

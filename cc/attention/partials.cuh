@@ -22,9 +22,15 @@ __device__ __forceinline__ void write_partials(const Rows& rows, const Range (&s
     float* const to = rows.p.partials +
                       (rows.head(lane / 4 + 8 * r) * rows.p.slots + slot) * partial_floats(Layout::kHeadDim);
 #pragma unroll
-    for (int i = 0; i < 2 * Slices; ++i) {
-      *reinterpret_cast<float2*>(to + 16 * (first_slice + i / 2 * stride) + Layout::feature(i % 2)) =
-          slices[i / 2].pair(r, i % 2);
+    for (int i = 0; i < Slices; ++i) {
+      float* const slice = to + 16 * (first_slice + i * stride);
+      const float2 first = slices[i].pair(r, 0), second = slices[i].pair(r, 1);
+      if constexpr (Layout::kFp8) {  // the pairs are adjacent
+        *reinterpret_cast<float4*>(slice + Layout::feature(0)) = {first.x, first.y, second.x, second.y};
+      } else {
+        *reinterpret_cast<float2*>(slice + Layout::feature(0)) = first;
+        *reinterpret_cast<float2*>(slice + Layout::feature(1)) = second;
+      }
     }
     if (first_slice == 0 && lane % 4 == 0) {
       *reinterpret_cast<float2*>(to + Layout::kHeadDim) =

@@ -19,7 +19,8 @@ __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Lets `wgmma` and TMA see what this thread has stored in shared memory.
+// Lets `wgmma` and TMA see what this thread has stored in shared memory. It also keeps TMA's later writes
+// from overtaking the thread's loads, which an arrival on an mbarrier does not wait for.
 __device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

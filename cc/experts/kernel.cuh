@@ -38,6 +38,7 @@ __device__ __forceinline__ void multiply_rows(Pipeline& pipeline, int rows, int 
     for (int chunk = 0; chunk < chunks; ++chunk) {
       pipeline.wait(0);
       multiply_chunk<Format>(used, pipeline.weight_tile(), row_address, [](int) {});
+      if constexpr (kHopper) ptx::fence_proxy_async();  // or TMA could overwrite weights that are being read
       pipeline.advance();
       pipeline.release(0);
     }

@@ -47,13 +47,18 @@ class Fetched {
 };
 
 // The same sums for any other call. Each warp keeps its first piece in registers, and reads any others twice.
-template <bool Aligned>
+// A residual stream is `AllFloat32`. Its kernel has no branches on types, each of which misses the
+// instruction cache.
+template <bool Aligned, bool AllFloat32 = false>
 __global__ void __launch_bounds__(32 * kMostGeneralWarps)
     general_rms_norm_kernel(Pdl pdl, const RmsNormParams p) {
   extern __shared__ float piece_sums[];
   trigger_next_kernel(pdl);
   const int64_t first = int64_t{blockIdx.x} * p.k;
-  const Floats x = p.x.from(first), residual = p.residual.from(first), out = p.out.from(first);
+  const auto row = [&](Floats array) {
+    return Floats{array.data, AllFloat32 ? Dtype::kF32 : array.dtype}.from(first);
+  };
+  const Floats x = row(p.x), residual = row(p.residual), out = row(p.out);
   const int pieces = ceil_div(p.k, kNormPiece);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const auto feature = [&](int piece) { return piece * kNormPiece + 8 * lane; };
@@ -116,6 +121,8 @@ void rms_norm(Queue& queue, int rows, const RmsNormParams& p) {
   const bool is_aligned = p.k % 8 == 0;
   if (is_aligned && p.norm.gain && !p.residual && !p.scale && p.out.dtype == normalized_dtype(p.x.dtype)) {
     launch(rms_norm_kernel, std::min(ceil_div(pieces, kHeldPieces), kMostWarps));
+  } else if (is_aligned && p.x.dtype == Dtype::kF32 && p.out.dtype == Dtype::kF32) {
+    launch(general_rms_norm_kernel<true, true>, std::min(pieces, kMostGeneralWarps));
   } else {
     launch(is_aligned ? general_rms_norm_kernel<true> : general_rms_norm_kernel<false>,
            std::min(pieces, kMostGeneralWarps));

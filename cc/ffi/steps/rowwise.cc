@@ -16,12 +16,14 @@ void run_logsumexp(Step& step, Queue& queue) {
 void run_rms_norm(Step& step, Queue& queue) {
   const int features = step.integer("features", 1, kLongestNorm), vector = features % 8 ? 1 : 8;
   const int64_t rows = step.rows("x", features, INT32_MAX), count = rows * features;
+  const Buffer::Type out_type = step.buffer("out").type;
   rms_norm(queue, rows,
            {.x = step.floats("x", {.count = count, .vector = vector}),
             .norm = {.gain = step.floats("gain", {.count = features, .vector = vector, .optional = true}),
                      .eps = step.real("eps"),
                      .inverse_features = 1.0f / features},
-            .residual = step.floats("residual", {.count = count, .vector = vector, .optional = true}),
+            .residual = step.floats(
+                "residual", {.count = count, .types = {out_type}, .vector = vector, .optional = true}),
             .out = step.floats("out", {.count = count, .vector = vector}),
             .k = features,
             .scale = step.floats("scale", {.count = 1, .optional = true})});

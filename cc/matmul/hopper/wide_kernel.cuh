@@ -51,6 +51,7 @@ struct PairReduction {
     const FragC* sums = &ptx::shared_as<const FragC>(buffer());
 #pragma unroll
     for (int f = 0; f < Fragments; ++f) total[f] = add(total[f], sums[128 * f]);
+    ptx::fence_proxy_async();
     ptx::mbarrier_arrive_cluster_if(true, remote(pipeline.remote_reduction_empty()), 1);
     parity ^= 1;
   }
