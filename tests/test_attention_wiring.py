@@ -91,15 +91,15 @@ def test_a_gate_from_a_matmul_does_not_cut_a_chain():
 
 @pytest.mark.parametrize(
     ("table_tokens", "window", "slots", "rounds"),
-    [(1024, None, 8, 1), (33 * 128, None, 33, 1), (32768, None, 33, 8), (32768, 1024, 9, 1), (32768, 130, 3, 1)],
+    [(1024, None, 8, 1), (30 * 128, None, 30, 1), (32768, None, 30, 9), (32768, 1024, 9, 1), (32768, 130, 3, 1)],
 )
 def test_scratch_has_a_bound(table_tokens, window, slots, rounds):
-    """A span is 128 tokens here, and 32 of them for every query and head are 128 MiB."""
+    """A span is 128 tokens here, and 30 of them for every query and head fit in 128 MiB."""
     inputs = attention_inputs(64, 4, 32, cache(128, "bfloat16", kv_heads=8), table_tokens)
     result = run(lambda **inputs: attend(window, **inputs), **inputs)
     assert [launch.kernel for launch in result.launches] == ["attention_stream", "attention_merge"] * rounds
     (partials,) = {launch.writes["partials"] for launch in result.launches[::2]}
-    assert result.sizes[partials] == 64 * 4 * 32 * slots * 132 * 4 < 140 * MIB
+    assert result.sizes[partials] == 64 * 4 * 32 * slots * 136 * 4 <= 128 * MIB
 
 
 def test_the_layers_of_a_chain_share_their_scratch():
@@ -125,4 +125,4 @@ def test_the_number_of_sequences_may_be_a_symbol():
     start()
     on_cpu(lambda inputs: exported.call(**inputs), concrete)
     (call,) = extension.load().dry_run_log()
-    assert call["buffers"][-1]["bytes"] == 3 * 2 * 256 * 68 * 4
+    assert call["buffers"][-1]["bytes"] == 3 * 2 * 256 * 72 * 4

@@ -36,12 +36,12 @@ def test_one_token_a_sequence_is_one_kernel_without_scratch():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "sequences", "cluster"), [("H100", 33, 4), ("H100", 34, 1), ("MIG slice", 1, 1), ("A100", 1, 1)]
+    ("gpu", "sequences", "cluster"), [("H100", 33, 2), ("H100", 34, 1), ("MIG slice", 5, 1), ("A100", 1, 1)]
 )
 def test_few_heads_are_split_among_clusters(gpu, sequences, cluster):
     run(advance, gpu, **delta_inputs(sequences, 1))
     ((launch,),) = (call["launches"] for call in extension.load().dry_run_log())
-    assert (launch["cluster"], list(launch["grid"])) == (cluster, [sequences * cluster, HEADS, 1])
+    assert (launch["cluster"], list(launch["grid"])) == (cluster, [sequences * HEADS * cluster, 1, 1])
 
 
 @pytest.mark.parametrize("gpu", [name for name in GPUS if name != "MIG slice"])

@@ -250,21 +250,20 @@ def test_a_token_has_the_same_bits_in_any_batch(format, shape, top_k, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 64, 512])
-def test_thousands_of_repeats_give_the_same_bits(tokens):
-    """A stage that is refilled while a warp still reads it spoils a few outputs in one call of a hundred."""
-    w, x = random_stack("nvfp4", 128, 2816, 1408).w, activations((tokens, 2816))
+def test_thousands_of_repeats_give_the_same_bits():
+    """A stage that is refilled while a warp still reads it spoils a few outputs, seldom, and only if memory is slow."""
+    w = synthetic.shuffled(random_weight("nvfp4", 1024, 512)[0], (1024, 2816, 1408))
 
     @jax.jit
     def changes(w, x, ids):
-        def product(turn):  # of the same tokens in another order, so that XLA cannot reuse a result
-            rolled = expert_matmul(jnp.roll(x, turn, 0), w, jnp.roll(ids, turn, 0), glu="gelu")
-            return jnp.roll(rolled, -turn, 0)
+        def differs(turn):  # the same tokens in two orders, so that XLA cannot reuse a result
+            own_ids = (8 * ids + turn) % 1024
+            forward, backward = (expert_matmul(x[::way], w, own_ids[::way], glu="gelu")[::way] for way in (1, -1))
+            return jnp.any(forward != backward)
 
-        first = product(0)
-        return jax.lax.fori_loop(1, 2000, lambda turn, count: count + jnp.any(product(turn) != first), 0)
+        return jax.lax.map(differs, jnp.arange(2000)).sum()
 
-    assert changes(w, x, random_ids(tokens, 8, 128)) == 0
+    assert changes(w, activations((64, 2816)), random_ids(64, 8, 128)) == 0
 
 
 @pytest.mark.parametrize("rows", [21, gpu(900)])

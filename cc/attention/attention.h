@@ -41,8 +41,9 @@ constexpr int most_spans(int head_dim, int element_bytes, int table_tokens, int 
   return std::min<int64_t>((table_tokens + span - 1) / span, in_window);
 }
 
-// A span's result for one query and head: the unnormalized output, then the maximum, the sum and padding.
-constexpr int partial_floats(int head_dim) { return head_dim + 4; }
+// A span's result for one query and head: the unnormalized output, then the maximum, the sum, and padding to
+// a whole sector of 32 bytes.
+constexpr int partial_floats(int head_dim) { return head_dim + 8; }
 
 struct AttentionParams {
   Floats q, out;                             // [sequences, queries, kv_heads * group, head_dim]

@@ -11,7 +11,8 @@
 namespace jax_nvfp4::delta {
 
 constexpr int kDecodeThreads = 256;
-constexpr int kDecodeCluster = 4;
+constexpr int kDecodeCluster = 2;
+constexpr int kDecodeCtasPerSm = 2;
 
 // While the state is on its way, the first warps work out what the recurrence needs.
 enum DecodeWarp { kQueryWarp, kKeyWarp, kValueWarp, kGateWarp };
@@ -63,15 +64,29 @@ __device__ __forceinline__ void prefetch_run(const float* first, int count) {
 #endif
 }
 
-template <int Ctas>
-__global__ void __launch_bounds__(kDecodeThreads, 2) decode_kernel(Pdl pdl, const Params p) {
+// Memory would idle while a CTA computes. So with several waves of CTAs, each prefetches the state of a later
+// one.
+__device__ __forceinline__ void prefetch_later_head(const Params& p, int own_index) {
+  constexpr int kDistance = 64;  // in heads: 4 MB, which stay in L2 until they are read
+  const int index = own_index + kDistance;
+  if (p.value_heads.quotient(index) >= p.sequences) return;
+  const Sequence later = Sequence::load(p, p.value_heads.quotient(index));
+  if (later.is_live(0) && !later.is_fresh()) {
+    prefetch_run(column_at(p, later.slot, p.value_heads.remainder(index), 0), kHeadDim * kHeadDim);
+  }
+}
+
+// Launched with a grid of sequences * value heads * `Ctas`.
+template <int Ctas, bool LooksAhead = false>
+__global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kernel(Pdl pdl, const Params p) {
   constexpr int kColumns = kHeadDim / Ctas;         // of this CTA
   constexpr int kAtOnce = kDecodeThreads / kParts;  // columns that its threads cover side by side
   constexpr int kOwn = kColumns / kAtOnce;          // columns of a thread
   __shared__ DecodeShared shared;
 
   trigger_next_kernel(pdl);
-  const int rank = blockIdx.x % Ctas, token = blockIdx.x / Ctas, head = blockIdx.y;
+  const int rank = blockIdx.x % Ctas, index = blockIdx.x / Ctas;
+  const int token = p.value_heads.quotient(index), head = p.value_heads.remainder(index);
   const Sequence sequence = Sequence::load(p, token);
   const Save save = Save::load(p, token);
   const int warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32, part = threadIdx.x % kParts;
@@ -115,8 +130,11 @@ __global__ void __launch_bounds__(kDecodeThreads, 2) decode_kernel(Pdl pdl, cons
   if (!sequence.is_fresh()) {
     const float* const first = column_at(p, sequence.slot, head, first_column);
 #pragma unroll
-    for (int c = 0; c < kOwn; ++c) state[c] = Part::load(first + c * kAtOnce * kHeadDim, part);
+    for (int c = 0; c < kOwn; ++c) {
+      state[c] = Part::load</*Once=*/!LooksAhead>(first + c * kAtOnce * kHeadDim, part);
+    }
   }
+  if (LooksAhead && threadIdx.x == kDecodeThreads - 1) prefetch_later_head(p, index);
   if constexpr (Ctas > 1) expect_results<Ctas>(shared, rank);
 
   // The convolution and the gates.

@@ -9,13 +9,12 @@ void gated_delta_rule(Queue& queue, const Params& p) {
   const int heads = p.sequences * p.value_heads.value;
 
   if (p.tokens == 1) {
-    const bool is_split = queue.gpu.max_cluster >= kDecodeCluster && 2 * heads <= queue.gpu.sms;
+    const bool is_split = queue.gpu.max_cluster >= kDecodeCluster && kDecodeCluster * heads <= queue.gpu.sms;
     const int cluster = is_split ? kDecodeCluster : 1;
-    queue.add("delta_decode", is_split ? decode_kernel<kDecodeCluster> : decode_kernel<1>,
-              {.grid = dim3(p.sequences * cluster, p.value_heads.value),
-               .block = dim3(kDecodeThreads),
-               .cluster = cluster},
-              p);
+    const auto for_whole_heads =
+        heads > kDecodeCtasPerSm * queue.gpu.sms ? decode_kernel<1, true> : decode_kernel<1>;
+    queue.add("delta_decode", is_split ? decode_kernel<kDecodeCluster> : for_whole_heads,
+              {.grid = dim3(heads * cluster), .block = dim3(kDecodeThreads), .cluster = cluster}, p);
     return;
   }
 

@@ -94,17 +94,22 @@ struct Part {
   static constexpr int kGroups = kHeadDim / 4 / kParts;
   float4 groups[kGroups];
 
+  // `Once` is for global memory that the caches need not keep.
+  template <bool Once = false>
   __device__ __forceinline__ static Part load(const float* whole, int part) {
     Part loaded;
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i)
-      loaded.groups[i] = reinterpret_cast<const float4*>(whole)[i * kParts + part];
+    for (int i = 0; i < kGroups; ++i) {
+      const float4* const from = reinterpret_cast<const float4*>(whole) + i * kParts + part;
+      loaded.groups[i] = Once ? __ldcs(from) : *from;
+    }
     return loaded;
   }
 
+  // To the pool, which is not read again before the next step.
   __device__ __forceinline__ void store(float* whole, int part) const {
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) reinterpret_cast<float4*>(whole)[i * kParts + part] = groups[i];
+    for (int i = 0; i < kGroups; ++i) __stcs(reinterpret_cast<float4*>(whole) + i * kParts + part, groups[i]);
   }
 
   // This part's share of a dot product, in two chains of multiply-adds.

@@ -19,11 +19,8 @@ int choose_tile_rows(const Problem& problem, Widths widths) {
   return 8 * width;
 }
 
-// A short call is over sooner if it starts with fewer bytes in flight. A long one gains from a deep ring.
-int most_stages(const Problem& problem, Size size) {
-  if (size == Size::kLarge) return 8;
-  return mean_rows(problem) > 1 ? 6 : 4;
-}
+// Small CTAs have enough in flight between them, and deeper rings only take L1 from their rows.
+constexpr int most_stages(Size size) { return size == Size::kLarge ? 8 : 4; }
 
 // Fills in the sizes that follow from `size`, `tile_rows` and `strips`.
 void divide_shared_memory(Layout& layout, const Problem& problem, const Gpu& gpu, int ctas_per_sm) {
@@ -40,8 +37,8 @@ void divide_shared_memory(Layout& layout, const Problem& problem, const Gpu& gpu
     group_bytes = sizeof(RowTile) * layout.most_tiles + 4 * (problem.slots + 1);
   }
   const int available = (gpu.shared_bytes + kReservedBytes) / ctas_per_sm - kReservedBytes;
-  layout.stages = std::min((available - workspace_bytes - group_bytes) / layout.stage_bytes,
-                           most_stages(problem, layout.size));
+  layout.stages =
+      std::min((available - workspace_bytes - group_bytes) / layout.stage_bytes, most_stages(layout.size));
   layout.ring_bytes = layout.stages * layout.stage_bytes;
   layout.groups_offset = layout.ring_bytes + workspace_bytes;
   layout.shared_bytes = layout.groups_offset + group_bytes;

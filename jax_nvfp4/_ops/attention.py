@@ -19,7 +19,7 @@ from jax_nvfp4._runtime.operation import Operation
 _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
 _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context is split across the GPU
-_MOST_PARTIALS = 2**25  # features of spans' results in scratch, which is 128 MiB. More spans take several rounds.
+_MOST_PARTIALS = 2**25  # floats of spans' results in scratch, which is 128 MiB. More spans take several rounds.
 _SHORTEST_ROUND = 8  # spans, however many queries there are
 
 
@@ -130,9 +130,10 @@ def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any)
     # Decode cuts each context into spans, and a second kernel merges their partial results.
     native = extension.load()
     spans = native.most_spans(head_dim, cache.k.dtype.itemsize, width * page_size, spec.window)
-    in_round = jax.core.max_dim(_MOST_PARTIALS // jax.core.max_dim(math.prod(q.shape), 1), _SHORTEST_ROUND)
-    slots = jax.core.min_dim(spans, in_round + 1)  # one carries the total from round to round
-    partials = jax.ShapeDtypeStruct((*q.shape[:-1], slots, native.partial_floats(head_dim)), jnp.float32)
+    floats = native.partial_floats(head_dim)
+    that_fit = _MOST_PARTIALS // jax.core.max_dim(math.prod(q.shape[:-1]) * floats, 1)
+    slots = jax.core.min_dim(spans, jax.core.max_dim(that_fit, _SHORTEST_ROUND + 1))  # one carries the rounds' total
+    partials = jax.ShapeDtypeStruct((*q.shape[:-1], slots, floats), jnp.float32)
     return Launch(options, scratch={"partials": partials}, shares_scratch=True)
 
 
