@@ -80,7 +80,8 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     for name in _HEAD_NORMS:
         checks.floats(f"fused_qkv: {name}", operands.get(name), (head_dim,), "the cache's head_dim")
     if "rope" in operands:
-        _check_rope(*operands["rope"], rows, head_dim)
+        cos, sin = operands["rope"]
+        _check_rope(cos, sin, rows, head_dim)
     pages = jax.ShapeDtypeStruct(cache.k.shape, cache.k.dtype)
     return [jax.ShapeDtypeStruct((*rows, spec.q_heads, head_dim), spec.q_dtype), pages, pages]
 
