@@ -39,7 +39,9 @@ def _noise(like: jax.Array) -> jax.Array:
     return jax.random.normal(jax.random.key(0, impl="rbg"), like.shape).astype(like.dtype)
 
 
-def _start(model: models.Model, shape: Shape, sequences: int) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
+def after_prompts(
+    model: models.Model, shape: Shape, sequences: int
+) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
     """As after the prompts, but with random keys and values. It is the same at every call."""
     batch, state, request = mid_decode(model, shape, sequences)
     cache = [own if isinstance(own, DeltaState) else tuple(map(_noise, own)) for own in state.cache]
@@ -48,7 +50,7 @@ def _start(model: models.Model, shape: Shape, sequences: int) -> tuple[_batch.Ba
 
 def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[float, np.ndarray]:
     """A step's milliseconds in `generate`'s loop, from its tokens' arrival after the first few; and all the tokens."""
-    batch, state, request = _start(model, shape, sequences)
+    batch, state, request = after_prompts(model, shape, sequences)
     steps = [(time.perf_counter(), tokens) for tokens, _ in batch.decode(state, request, shape.steps)]
     arrivals, tokens = zip(*steps, strict=True)
     steady = arrivals[_batch.GPU_STEPS :]
@@ -57,7 +59,7 @@ def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[floa
 
 def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: np.ndarray) -> np.ndarray:
     """The routed ids of the steps that gave `tokens`, [steps, layers, sequences, top_k]. It takes those steps again."""
-    batch, state, request = _start(model, shape, sequences)
+    batch, state, request = after_prompts(model, shape, sequences)
     chosen: list[np.ndarray] = []
 
     def route(*arguments: Any, **options: Any) -> Any:

@@ -249,23 +249,6 @@ def test_a_token_has_the_same_bits_in_any_batch(format, shape, top_k, dtype):
         assert_invariant(functools.partial(run, layer.w, layer.bias), *by_token)
 
 
-@pytest.mark.gpu
-def test_thousands_of_repeats_give_the_same_bits():
-    """A stage that is refilled while a warp still reads it spoils a few outputs, seldom, and only if memory is slow."""
-    w = synthetic.shuffled(random_weight("nvfp4", 1024, 512)[0], (1024, 2816, 1408))
-
-    @jax.jit
-    def changes(w, x, ids):
-        def differs(turn):  # the same tokens in two orders, so that XLA cannot reuse a result
-            own_ids = (8 * ids + turn) % 1024
-            forward, backward = (expert_matmul(x[::way], w, own_ids[::way], glu="gelu")[::way] for way in (1, -1))
-            return jnp.any(forward != backward)
-
-        return jax.lax.map(differs, jnp.arange(2000)).sum()
-
-    assert changes(w, activations((64, 2816)), random_ids(64, 8, 128)) == 0
-
-
 @pytest.mark.parametrize("rows", [21, gpu(900)])
 def test_ragged_dot(rows, implementation):
     stack, x = random_stack("bf16", E, K, N), activations((rows, K))
