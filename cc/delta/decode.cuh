@@ -25,13 +25,10 @@ struct DecodeShared {
 };
 
 // Every thread of a cluster calls this, and later `gather_results`.
-template <int Ctas>
-__device__ __forceinline__ void expect_results(DecodeShared& shared, int rank) {
+__device__ __forceinline__ void prepare_to_gather(DecodeShared& shared, int rank) {
 #if __CUDA_ARCH__ >= 900
   if (rank == 0 && threadIdx.x == 0) {
-    const uint32_t arrived = ptx::shared_address(&shared.arrived);
-    ptx::mbarrier_init(arrived, 1);
-    ptx::mbarrier_arrive_expect(arrived, sizeof shared.results / Ctas * (Ctas - 1));
+    ptx::mbarrier_init(ptx::shared_address(&shared.arrived), 1);
     ptx::fence_mbarrier_init();
   }
   ptx::cluster_arrive();
@@ -48,6 +45,7 @@ __device__ __forceinline__ void gather_results(DecodeShared& shared, int rank) {
   const int lane = threadIdx.x % 32;
   const uint32_t arrived = ptx::shared_address(&shared.arrived);
   if (rank == 0) {
+    if (lane == 0) ptx::mbarrier_arrive_expect(arrived, sizeof shared.results / Ctas * (Ctas - 1));
     ptx::mbarrier_wait(arrived, 0);
   } else if (lane < kColumns / 4) {
     const uint32_t four = ptx::shared_address(shared.results + rank * kColumns + 4 * lane);
@@ -135,7 +133,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kerne
     }
   }
   if (LooksAhead && threadIdx.x == kDecodeThreads - 1) prefetch_later_head(p, index);
-  if constexpr (Ctas > 1) expect_results<Ctas>(shared, rank);
+  if constexpr (Ctas > 1) prepare_to_gather(shared, rank);
 
   // The convolution and the gates.
   Features gains = {};

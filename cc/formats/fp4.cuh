@@ -9,8 +9,7 @@
 //   register 1   is in place after a rotation of the word by 3
 //   register 2   after a rotation by 6
 //   register 3   has the bits left over, 0x001B. Multiplying by 0x888 adds three shifted copies of them,
-//   which
-//                reach the mask's four bits. The packer chooses them so that the sum comes out as the code.
+//                which reach the mask's four bits. The packer chooses them so that the sum is the code.
 #pragma once
 
 #include "formats/tile.cuh"

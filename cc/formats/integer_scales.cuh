@@ -5,8 +5,7 @@
 //
 //   kWords                        its side words
 //   kCommonWords                  how many of them, at the start, all groups share. The others come in runs
-//   of
-//                                 four, each word of a run for a quarter of the chunk.
+//                                 of four, each word of a run for a quarter of the chunk.
 //   kGroupSteps                   the MMA steps of a group
 //   scale(side, group, output)    exactly, as a float
 //   offset(side, group, output)   the same, if `kHasOffsets`
