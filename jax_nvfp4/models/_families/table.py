@@ -32,9 +32,7 @@ class Experts:
     names: tuple[str, ...] = ("mlp.experts",)  # what files call the experts
     switch: str | None = None  # the setting that says whether a model has experts, if some have none
     shared: bool = False  # whether every token takes one more, `mlp.shared_expert`, by a gate of its own
-    beside_mlp: bool = (
-        False  # Gemma's: they run beside a plain MLP, and both have norms of their own, as the router has
-    )
+    beside_mlp: bool = False  # Gemma's run beside a plain MLP. Both have norms of their own, and so has the router
     width: str = "moe_intermediate_size"  # the key of an expert's width
     biases: bool = False  # of the router, and of every product
     interleaved: bool = False  # whether the outputs of a `gate_up_proj` alternate; if not, the gate's come first
@@ -67,9 +65,7 @@ class Family:
     gguf_truncates_yarn: bool = True  # YaRN's `truncate`, for which GGUF has no key
     glu: str = "silu"  # as `matmul` takes it
     rules: Mapping[str, Rule] = dataclasses.field(default_factory=dict)  # for settings of its own that are not read
-    refused: Mapping[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # settings of variants that do not run, and why
+    refused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # settings that do not run, and why
     experts: Experts | None = None
 
     # What transformers assumes where config.json is silent.
