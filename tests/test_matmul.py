@@ -110,6 +110,7 @@ def test_every_finite_fp8_code_is_exact(matmul):
     np.testing.assert_array_equal(got, oracle.E4M3[codes].T)
 
 
+@pytest.mark.usefixtures("optimized")  # without which XLA fuses the scale and the bias for some dtypes only
 @pytest.mark.parametrize("n", [70, 37])
 @pytest.mark.parametrize("bias_dtype", DTYPES)
 def test_scale_and_bias_go_on_the_float32_sum_which_is_rounded_once(matmul, n, bias_dtype):

@@ -215,7 +215,7 @@ MISTAKES = {
     f"does not use {UP}": ([fuse, changed(UP, lambda _: np.ones((64, 96), BF16))], {}),
     "makes them (8, 96, 32): their number": ([], {"moe_intermediate_size": 32}),
     "gives each expert's gate and up 64 rows": ([fuse], {"moe_intermediate_size": 32}),
-    "gate.weight' has shape [8, 96], but the configuration makes it [7, 96]": ([fuse], {"num_experts": 7}),
+    "makes them (7, 96, 64): their number": ([fuse], {"num_experts": 7}),
     "'model.layers.0.mlp.gate.weight' is missing": ([], {"decoder_sparse_step": 1}),
     "'model.layers.1.mlp.gate_proj.weight' is missing": ([], {"mlp_only_layers": [1]}),
 }
