@@ -45,7 +45,8 @@ def test_no_gradient_passes_through_a_negative_id():
     def gradients(x, gates, bias, dy):
         return jax.vjp(lambda x, gates, bias: expert_matmul(x, w, IDS, gates=gates, bias=bias), x, gates, bias)[1](dy)
 
-    dy = activations((2, 3, N), "f4")
+    # On a GPU, the bias's gradient adds up in any order. Products of eighths make every order exact.
+    gates, dy = np.round(8 * gates) / 8, np.round(8 * activations((2, 3, N), "f4")) / 8
     clean = jax.device_get(gradients(x, gates, bias, dy))
     x[IDS < 0] = gates[IDS < 0] = bias[2] = dy[1, 0] = np.nan
     for got, want in zip(gradients(x, gates, bias, dy), clean, strict=True):
