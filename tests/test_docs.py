@@ -10,6 +10,7 @@ import jax_nvfp4
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.usefixtures("optimized")  # as users run it
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_the_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

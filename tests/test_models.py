@@ -63,6 +63,7 @@ def test_a_declared_fp8_cache_has_the_checkpoints_scales(name):
     assert relative_error(got, want["logits_fp8kv"]) <= min(4e-2, relative_error(got, want["logits"]))
 
 
+@pytest.mark.slow
 def test_logprobs_are_those_of_the_logits_over_several_calls(monkeypatch):
     monkeypatch.setattr("jax_nvfp4.models._model._SCORED_AT_ONCE", 900)
     model, tokens = load("qwen3_ct"), np.array(prompts(*[300] * 4))
@@ -95,6 +96,7 @@ def test_each_sequence_stops_at_its_own_end():
     assert [[token for i, token in seen if i == row] for row in range(3)] == want
 
 
+@pytest.mark.slow
 def test_several_steps_in_a_call_give_the_same_tokens(monkeypatch):
     model, given, results = load("qwen3_ct"), prompts(5, 9, 20), []
     for count in (1, 4):

@@ -313,6 +313,7 @@ def matrices(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.slow
 def test_the_command_writes_what_loading_would_make_and_keeps_the_routers(tmp_path, capsys, matrices, family):
     source, out = tmp_path / "source", tmp_path / "out"
     if family == "gpt_oss":

@@ -150,6 +150,7 @@ def test_no_call_of_prefill_has_a_recurrent_sequence_in_two_rows():
     assert sequences(False) == ["01222222", "2222334"]
 
 
+@pytest.mark.slow
 def test_states_pass_from_piece_to_piece_and_to_the_steps_and_stay_apart(monkeypatch):
     """The producer's 80 tokens, cut into pieces of 16, two to a call, beside other sequences and padding."""
     monkeypatch.setattr(_batch, "PIECE", 16)
@@ -311,6 +312,7 @@ def with_experts(tensors):
 
 
 @pytest.mark.parametrize("name", [GEMMA, QWEN])
+@pytest.mark.slow
 def test_the_command_writes_what_loading_would_make_and_keeps_the_rest(tmp_path, capsys, monkeypatch, name):
     def negated(*weights, format):
         """Stands in for the quantizer of single matrices, which would compile for each shape."""

@@ -202,6 +202,7 @@ def test_linears_that_cannot_be_joined(tmp_path):
     assert error_of(models.load(variant(tmp_path, "qwen2_bf16", edit)), "qwen2_bf16") <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_tables_keep_their_format_and_a_tied_head_shares_one():
     weights = models.load(DATA / "qwen3_Q4_K_M.gguf", quantize="nvfp4")._weights.tree()
     stored = jax_nvfp4.load_weights(DATA / "qwen3_Q4_K_M.gguf")
