@@ -17,6 +17,7 @@ from jax_nvfp4._ops.norm import rms_norm
 from jax_nvfp4._ops.qkv import fused_qkv
 from jax_nvfp4._ops.ragged_dot import ragged_dot
 from jax_nvfp4._ops.route import route
+from jax_nvfp4._ops.sample import sample
 from jax_nvfp4._ops.softmax import log_softmax
 from jax_nvfp4._runtime.chain import chain
 from jax_nvfp4._weight import QuantizedWeight
@@ -53,6 +54,7 @@ __all__ = [
     "ragged_dot",
     "rms_norm",
     "route",
+    "sample",
     "save_weights",
     "shard",
     "stack",
