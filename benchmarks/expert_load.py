@@ -23,7 +23,7 @@ def measure(shape: Shape = QWEN3_30B, parent: Path | None = None) -> dict[str, A
         written = time.perf_counter()
         model = models.load(folder)
         loaded = time.perf_counter()
-    size = sum(leaf.nbytes for leaf in model._weights.leaves)
+    size = sum(leaf.nbytes for leaf in model._network.weights.leaves)
     figures = {"write_s": written - start, "load_s": loaded - written, "model_gb": size / 1e9}
     if counters := device.memory_stats():  # the CPU has none
         figures |= {"peak_ratio": counters["peak_bytes_in_use"] / size, "held_ratio": counters["bytes_in_use"] / size}

@@ -94,7 +94,7 @@ def _mixer_bytes(model: models.Model, mixer: Attention | DeltaNet, sequences: in
         return _file_bytes(mixer) + sequences * 4 * state
     heads = mixer.heads
     features = heads.kv_heads * heads.head_dim
-    cache = sequences * min(context, heads.window or context) * 2 * features * model._kv_dtype.itemsize
+    cache = sequences * min(context, heads.window or context) * 2 * features * model._network.kv_dtype.itemsize
     copy_of_k = _file_bytes(mixer.qkv) * features / mixer.qkv.shape[1] if heads.v_from_k else 0  # which no file has
     return _file_bytes(mixer) - copy_of_k + cache
 
@@ -108,7 +108,7 @@ def _mlp_bytes(mlp: Mlp, distinct: float) -> float:
 
 def step_bytes(model: models.Model, shape: Shape, sequences: int, distinct: float, context: float) -> float:
     """What a step must move, with `distinct` routed experts in each layer and `context` tokens in each sequence."""
-    weights = model._weights.tree()
+    weights = model._network.weights.tree()
     total = _file_bytes((weights.norm, weights.head)) + _file_bytes(weights.embedding) * sequences / shape.vocabulary
     for layer in weights.layers:
         total += _file_bytes(layer._replace(mixer=None, mlps=None)) + _mixer_bytes(

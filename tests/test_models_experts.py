@@ -40,7 +40,7 @@ def expected(name):
 
 
 def layers(model):
-    return model._weights.tree().layers
+    return model._network.weights.tree().layers
 
 
 def assert_same(got, want):
@@ -97,12 +97,12 @@ def test_a_dense_layer_a_window_and_gates_that_are_not_normalized(unquantized):
 @pytest.mark.parametrize("name", [GPT_OSS, GPT_OSS_GGUF])
 def test_gpt_oss_does_not_round_yarns_bounds(name):
     """The logits hardly show it."""
-    [rope], length = load(name)._config.ropes, 256 if name == GPT_OSS else 4096
+    [rope], length = load(name)._network.config.ropes, 256 if name == GPT_OSS else 4096
     low, high = (64 * np.log(length / (2 * np.pi * turns)) / (2 * np.log(150_000)) for turns in (32, 1))
     slowed = np.clip((np.arange(32) - low) / (high - low), 0, 1)
     np.testing.assert_allclose(rope.frequencies, 150_000 ** (-np.arange(32) / 32) * (1 - slowed * 31 / 32), rtol=1e-12)
     assert rope.magnitude == pytest.approx(1 + 0.1 * np.log(32))
-    assert load(name)._config.eps == pytest.approx(1e-5)
+    assert load(name)._network.config.eps == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize("glu", ["silu", "gelu", "clamped_silu"])

@@ -70,12 +70,12 @@ def test_logits_match_the_producer(name):
 def test_what_gemmas_logits_hardly_show(name):
     model = load(name)
     assert {mlp.glu for layer in layers(model) for mlp in layer.mlps} == {"gelu"}
-    local, full = (model._config.ropes[heads.rope].frequencies for heads in model._config.mixers)
+    local, full = (model._network.config.ropes[heads.rope].frequencies for heads in model._network.config.mixers)
     np.testing.assert_allclose(local, 1e4 ** (-np.arange(128) / 128), rtol=1e-12)
     np.testing.assert_allclose(full, 1e6 ** (-np.arange(256) / 256) * (np.arange(256) < 64), rtol=1e-12, atol=1e-29)
-    weights = model._weights.tree()
+    weights = model._network.weights.tree()
     assert weights.embedding._packed is weights.head._packed
-    np.testing.assert_allclose(weights.embedding._scale, weights.head._scale * model._config.hidden**0.5, rtol=1e-6)
+    np.testing.assert_allclose(weights.embedding._scale, weights.head._scale * model._network.config.hidden**0.5, rtol=1e-6)
 
 
 def test_gelu_has_the_tanh_form(implementation):
@@ -90,7 +90,7 @@ def test_what_qwens_logits_hardly_show():
     stored = read(DATA / QWEN)[f"{LAYER}input_layernorm.weight"]
     np.testing.assert_array_equal(layers(load(QWEN))[0].norm, 1 + stored.astype("f4"), strict=True)
     for name in (QWEN, QWEN_GGUF):
-        [rope] = load(name)._config.ropes
+        [rope] = load(name)._network.config.ropes
         np.testing.assert_allclose(rope.frequencies, 1e7 ** (-np.arange(32) / 32), rtol=1e-12)
 
 
@@ -188,7 +188,7 @@ def test_scoring_keeps_the_order_of_sequences_that_take_several_calls(monkeypatc
 def test_a_text_model_saved_alone(tmp_path, name):
     folder = edited(tmp_path, name, renamed("language_model.", ""))
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text())["text_config"]))
-    assert_same(models.load(folder)._weights.tree(), load(name)._weights.tree())
+    assert_same(models.load(folder)._network.weights.tree(), load(name)._network.weights.tree())
 
 
 def test_gemmas_experts_under_their_other_name(tmp_path):
@@ -276,7 +276,7 @@ def test_a_setting_that_cannot_run_is_named(tmp_path, message):
 
 def test_other_spellings_of_the_same_layers(tmp_path):
     def same(got, name):
-        want = load(name)._config
+        want = load(name)._network.config
         assert (got.mixers, got.ropes, got.tied) == (want.mixers, want.ropes, want.tied)
 
     padded = {"01": {"head_dim": 512, "num_key_value_heads": 1}}

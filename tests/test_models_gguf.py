@@ -52,7 +52,7 @@ def test_biases_rope_factors_or_no_head(tmp_path, architecture):
         extra["rope_freqs.weight"] = (5e5 ** (-np.arange(32) / 32) / frequencies).astype("f4")
     converted(tmp_path, {}, architecture, extra=extra, general={"tokenizer.ggml.eos_token_id": 9})
     model = models.load(tmp_path)
-    assert error_of(model, architecture) <= TOLERANCE and model._config.end_tokens == (9,)
+    assert error_of(model, architecture) <= TOLERANCE and model._network.config.end_tokens == (9,)
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def with_scales(folder, scales):
     ],
 )
 def test_kv_scales_under_each_spelling(tmp_path, scales):
-    first, second = models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)._weights.tree().layers
+    first, second = models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)._network.weights.tree().layers
     want = np.ravel(list(scales.values()))
     assert (first.mixer.k_scale, first.mixer.v_scale, second.mixer.k_scale) == (want[0], want[-1], 1)
 
@@ -191,7 +191,7 @@ def test_kv_scales_under_each_spelling(tmp_path, scales):
 def test_unusable_kv_scales_stop_only_an_fp8_cache(tmp_path, scales, message):
     with pytest.raises(ValueError, match=message):
         models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)
-    assert models.load(tmp_path)._weights.tree().layers[0].mixer.k_scale == 1
+    assert models.load(tmp_path)._network.weights.tree().layers[0].mixer.k_scale == 1
 
 
 def test_linears_that_cannot_be_joined(tmp_path):
@@ -204,11 +204,11 @@ def test_linears_that_cannot_be_joined(tmp_path):
 
 @pytest.mark.slow
 def test_tables_keep_their_format_and_a_tied_head_shares_one():
-    weights = models.load(DATA / "qwen3_Q4_K_M.gguf", quantize="nvfp4")._weights.tree()
+    weights = models.load(DATA / "qwen3_Q4_K_M.gguf", quantize="nvfp4")._network.weights.tree()
     stored = jax_nvfp4.load_weights(DATA / "qwen3_Q4_K_M.gguf")
     assert weights.embedding.nbytes == stored["token_embd.weight"].nbytes
     assert weights.layers[0].mlps[0].down.format == stored["blk.0.ffn_down.weight"].format
-    tied = models.load(DATA / "qwen2_bf16", quantize="nvfp4")._weights.tree()
+    tied = models.load(DATA / "qwen2_bf16", quantize="nvfp4")._network.weights.tree()
     assert jax.tree.leaves(tied.head)[0] is jax.tree.leaves(tied.embedding)[0]
     assert (tied.head.format, tied.layers[1].mixer.qkv.format) == ("bf16", "nvfp4")
 
@@ -217,7 +217,7 @@ def test_tables_keep_their_format_and_a_tied_head_shares_one():
 def test_the_head_is_quantized_on_request(name):
     stored = jax_nvfp4.load_weights(DATA / name)
     original = stored.get("lm_head.weight", stored["model.embed_tokens.weight"])
-    weights = models.load(DATA / name, quantize_head="nvfp4")._weights.tree()
+    weights = models.load(DATA / name, quantize_head="nvfp4")._network.weights.tree()
     assert (weights.embedding.format, weights.layers[0].mlps[0].down.format, weights.head.format) == (
         "bf16",
         "bf16",
@@ -228,7 +228,7 @@ def test_the_head_is_quantized_on_request(name):
 
 def test_quantizing_to_fp8():
     model = models.load(DATA / "qwen2_bf16", quantize="fp8", quantize_head="fp8")
-    weights = model._weights.tree()
+    weights = model._network.weights.tree()
     layer, [mlp] = weights.layers[1], weights.layers[1].mlps
     assert {w.format for w in (layer.mixer.qkv, layer.out, mlp.gate_up, mlp.down, weights.head)} == {"fp8"}
     assert TOLERANCE < error_of(model, "qwen2_bf16") <= 0.1  # E4M3 moves each weight by about 3%

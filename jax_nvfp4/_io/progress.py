@@ -1,4 +1,4 @@
-"""A progress bar on stderr that appears only once a load or a save has turned out to be long."""
+"""A progress bar on stderr that appears only once some work has turned out to be long."""
 
 import sys
 import time
@@ -8,28 +8,34 @@ _WIDTH = 30
 
 
 class Progress:
-    """Redraws one line on a terminal. In a log it writes a line per tenth of the work at most."""
+    """Redraws one line on a terminal. In a log it writes a line per tenth of the work at most.
 
-    def __init__(self, label: str, total_bytes: int) -> None:
-        self._label = label
-        self._total = max(total_bytes, 1)
-        self._done = 0
+    `total` is in bytes, unless `whole` says in words what it is.
+    """
+
+    def __init__(self, label: str, total: int, whole: str | None = None) -> None:
+        self._label, self._whole = label, whole or f"{total / 1e6:,.0f} MB"
+        self._total = max(total, 1)
+        self._done: float = 0
         self._start = time.monotonic()
         self._shown: int | None = None
         self._terminal = sys.stderr is not None and sys.stderr.isatty()
 
-    def advance(self, nbytes: int) -> None:
-        self._done += nbytes
+    def advance(self, amount: int) -> None:
+        self.reach(self._done + amount)
+
+    def reach(self, done: float) -> None:
+        self._done = max(self._done, done)
         seconds = time.monotonic() - self._start
         if seconds < QUIET_SECONDS or sys.stderr is None:
             return
-        percent = 100 * self._done // self._total
+        percent = int(100 * self._done // self._total)
         mark = percent if self._terminal else percent // 10
         if mark == self._shown or (self._shown is None and percent == 100):
             return
         self._shown = mark
         bar = ("#" * (_WIDTH * percent // 100)).ljust(_WIDTH, "-")
-        line = f"{self._label[:24]} [{bar}] {percent:3d}% of {self._total / 1e6:,.0f} MB, {seconds:.0f} s"
+        line = f"{self._label[:24]} [{bar}] {percent:3d}% of {self._whole}, {seconds:.0f} s"
         sys.stderr.write(f"\r{line}" if self._terminal else f"{line}\n")
         sys.stderr.flush()
 

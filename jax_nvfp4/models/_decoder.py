@@ -26,63 +26,69 @@ from jax_nvfp4 import (
     rms_norm,
     route,
 )
-from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Router, Weights
+from jax_nvfp4.models._pages import NO_WINDOW, PAGE_SIZE
+from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Mtp, Router, Weights
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
+_MOST_STEP_TOKENS = 8  # in a row of a decode step, drafts included. A call with more is a prefill.
 
 KV = tuple[jax.Array, jax.Array]  # pages of keys and of values
 Cache = list[KV | DeltaState]  # what each layer remembers of the sequences
 Product = Callable[..., jax.Array]  # a `matmul` or an `expert_matmul` that lacks its last arguments
 
 
-class Places(NamedTuple):
+class Tables(NamedTuple):
+    """Where each row's sequence is in the cache. Layers with a window have a table of their own, to keep less."""
+
+    pages: dict[int, jax.Array]  # by window: page tables [B, pages]
+    states: jax.Array | None = None  # [B]: the slot that a delta net continues from
+    saved_states: jax.Array | None = None  # [B, S]: as `save_slots`; by default a row ends in the slot it began in
+
+
+class _Places(NamedTuple):
     """Where the tokens are, in their sequences and in the cache. Every layer reads the same."""
 
-    page_table: jax.Array  # [B, pages]
+    tables: Tables
     positions: jax.Array  # [B, S], negative for padding
-    slots: jax.Array  # [B, S]: in the pages
+    slots: dict[int, jax.Array]  # by window: [B, S], in the pages
     ropes: list[tuple[jax.Array, jax.Array]]  # for each table, cosines and sines [B, S, angles]
-    sequences: jax.Array  # [B]: each row's slot among the recurrent states
     starts: jax.Array  # [B]: the position of its first token
     lengths: jax.Array  # [B]: how many tokens come before its padding
 
 
 def forward(
-    weights: Weights,
-    cache: Cache,
-    ropes: list[jax.Array],
-    page_table: jax.Array,
-    sequences: jax.Array,
-    tokens: jax.Array,
-    positions: jax.Array,
+    weights: Weights, cache: Cache, ropes: list[jax.Array], tables: Tables, tokens: jax.Array, positions: jax.Array
 ) -> tuple[jax.Array, Cache]:
     """Stores `tokens` [B, S] in the cache, and gives their float32 residual stream [B, S, hidden].
 
     Each of `ropes` is a table of cosines and sines, [2, positions, angles]. With delta nets, each row must continue a
     sequence of its own from where it stopped.
     """
-    page_size = next(entry[0].shape[1] for entry in cache if not isinstance(entry, DeltaState))
-    page, offset = jnp.divmod(jnp.maximum(positions, 0), page_size)
-    slots = jnp.take_along_axis(page_table, page, axis=1, mode="clip") * page_size + offset
-    look_up = functools.partial(jnp.take, indices=positions, axis=0, mode="clip")
-    places = Places(
-        page_table=page_table,
-        positions=positions,
-        slots=jnp.where(positions < 0, -1, slots),
-        ropes=[(look_up(cos), look_up(sin)) for cos, sin in ropes],
-        sequences=sequences,
-        starts=positions[:, 0],
-        lengths=jnp.sum(positions >= 0, axis=1, dtype=jnp.int32),
-    )
-
     x = embed(weights.embedding, tokens, dtype=jnp.float32)
-    count = LAYERS_PER_CALL if tokens.shape[1] == 1 else 1
-    updated = []
-    for i in range(0, len(cache), count):
-        x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], places, weights.eps)
-        updated += written
-    return x, updated
+    return _all_layers(x, weights, cache, _places(ropes, tables, positions))
+
+
+def forward_mtp(
+    mtp: Mtp,
+    cache: Cache,
+    ropes: list[jax.Array],
+    tables: Tables,
+    hidden: jax.Array,
+    following: jax.Array,
+    positions: jax.Array,
+) -> tuple[jax.Array, Cache]:
+    """`forward` for the MTP head. From a token's `last_hidden` and the `following` token, it predicts the one after."""
+    own = mtp.decoder
+    embedded = rms_norm(embed(own.embedding, following, dtype=jnp.float32), mtp.embedding_norm, eps=own.eps)
+    both = jnp.concatenate([embedded, rms_norm(hidden, mtp.hidden_norm, eps=own.eps)], axis=-1)
+    x = matmul(both.astype(jnp.bfloat16), mtp.mix, out_dtype=jnp.float32)
+    return _all_layers(x, own, cache, _places(ropes, tables, positions))
+
+
+def last_hidden(weights: Weights, x: jax.Array) -> jax.Array:
+    """The residual stream after the final norm."""
+    return rms_norm(x, weights.norm, eps=weights.eps)
 
 
 def logits(weights: Weights, x: jax.Array) -> jax.Array:
@@ -99,8 +105,36 @@ def logprobs(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return jnp.take_along_axis(log_softmax(logits), tokens[..., None], axis=-1, mode="clip")[..., 0]
 
 
+def slots_in_pages(page_table: jax.Array, positions: jax.Array) -> jax.Array:
+    """Where `positions` [B, S] are among all the pages' tokens, or -1 for padding."""
+    page, offset = jnp.divmod(jnp.maximum(positions, 0), PAGE_SIZE)
+    slots = jnp.take_along_axis(page_table, page, axis=1, mode="clip") * PAGE_SIZE + offset
+    return jnp.where(positions < 0, -1, slots)
+
+
+def _places(ropes: list[jax.Array], tables: Tables, positions: jax.Array) -> _Places:
+    look_up = functools.partial(jnp.take, indices=positions, axis=0, mode="clip")
+    return _Places(
+        tables=tables,
+        positions=positions,
+        slots={window: slots_in_pages(table, positions) for window, table in tables.pages.items()},
+        ropes=[(look_up(cos), look_up(sin)) for cos, sin in ropes],
+        starts=positions[:, 0],
+        lengths=jnp.sum(positions >= 0, axis=1, dtype=jnp.int32),
+    )
+
+
+def _all_layers(x: jax.Array, weights: Weights, cache: Cache, at: _Places) -> tuple[jax.Array, Cache]:
+    count = LAYERS_PER_CALL if x.shape[1] <= _MOST_STEP_TOKENS else 1
+    updated = []
+    for i in range(0, len(cache), count):
+        x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], at, weights.eps)
+        updated += written
+    return x, updated
+
+
 @chain
-def _layers(x: jax.Array, layers: list[Layer], cache: list[Any], at: Places, eps: float) -> tuple[jax.Array, Cache]:
+def _layers(x: jax.Array, layers: list[Layer], cache: list[Any], at: _Places, eps: float) -> tuple[jax.Array, Cache]:
     updated = []
     for layer, memory in zip(layers, cache, strict=True):
         if isinstance(layer.mixer, Attention):
@@ -120,13 +154,14 @@ def _add(total: jax.Array | None, product: Product, post_norm: jax.Array | None,
     return rms_norm(product(out_dtype=jnp.float32), post_norm, eps=eps, residual=total)
 
 
-def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: Places, eps: float) -> tuple[jax.Array, KV]:
+def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: _Places, eps: float) -> tuple[jax.Array, KV]:
+    window = w.heads.window or NO_WINDOW
     gate = None if w.gate is None else matmul(x, w.gate, norm=gain, eps=eps)
     q, cache = fused_qkv(
         x,
         w.qkv,
         PagedKVCache(*kv, w.k_scale, w.v_scale),
-        at.slots,
+        at.slots[window],
         norm=gain,
         bias=w.qkv_bias,
         q_norm=w.q_norm,
@@ -138,7 +173,7 @@ def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: Places, 
     y = paged_attention(
         q,
         cache,
-        at.page_table,
+        at.tables.pages[window],
         at.positions,
         softmax_scale=w.heads.softmax_scale,
         window=w.heads.window,
@@ -150,14 +185,16 @@ def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: Places, 
 
 
 def _delta_net(
-    x: jax.Array, gain: jax.Array, w: DeltaNet, state: DeltaState, at: Places, eps: float
+    x: jax.Array, gain: jax.Array, w: DeltaNet, state: DeltaState, at: _Places, eps: float
 ) -> tuple[jax.Array, DeltaState]:
+    assert at.tables.states is not None
     return gated_delta_rule(
         [matmul(x, projection, norm=gain, eps=eps) for projection in w.projections],
         state,
-        at.sequences,
+        at.tables.states,
         at.starts,
         lengths=at.lengths,
+        save_slots=at.tables.saved_states,
         conv=w.conv,
         a_log=w.a_log,
         dt_bias=w.dt_bias,

@@ -1,168 +1,123 @@
 """The model that `load` returns."""
 
-import contextlib
 import dataclasses
-import math
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._config import Config
-from jax_nvfp4.models._engine.batch import PIECE, Batch, FlatWeights, Piece, Tokens, cut
-from jax_nvfp4.models._engine.settings import check_end_tokens, check_settings
-from jax_nvfp4.models._weights import Weights
-
-_SCORED_AT_ONCE = 8192  # tokens in the cache of `logits` and `logprobs`, unless one sequence has more
+from jax_nvfp4.models._engine import draft as drafts
+from jax_nvfp4.models._engine import generate, scoring
+from jax_nvfp4.models._engine.engine import ends_of, new_request, warn_of_idle_filters
+from jax_nvfp4.models._engine.request import Request
+from jax_nvfp4.models._engine.settings import check_number, check_settings_of_each, check_tokens, is_list
+from jax_nvfp4.models._network import Network
+from jax_nvfp4.models._weights import Mtp, Weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generation:
-    """For each prompt, the new tokens, with any end token last, and their float32 log-probabilities."""
+    """For each sequence, what a `Request` has: the new tokens, their float32 log-probabilities, and the rest."""
 
     tokens: list[list[int]]
     logprobs: list[NDArray[np.float32]]
-
-
-@jax.jit
-def _logits(weights: FlatWeights, x: jax.Array) -> jax.Array:
-    return _decoder.logits(weights.tree(), x)
-
-
-@jax.jit
-def _logprobs(weights: FlatWeights, x: jax.Array, targets: jax.Array) -> jax.Array:
-    return _decoder.logprobs(_decoder.logits(weights.tree(), x), targets)
+    finish_reasons: list[str] = dataclasses.field(default_factory=list, kw_only=True)
+    top_logprobs: list[list[dict[int, float]]] = dataclasses.field(default_factory=list, kw_only=True)
 
 
 class Model:
     """A decoder with its weights on JAX's default device. Get one from `load`. Its methods jit what they run."""
 
-    def __init__(self, config: Config, weights: Weights, kv_dtype: np.dtype) -> None:
-        self._config = config
-        self._weights = FlatWeights(*jax.tree.flatten(weights))
-        self._vocabulary = weights.head.shape[1]
-        self._kv_dtype = kv_dtype
+    def __init__(
+        self, config: Config, weights: Weights, kv_dtype: np.dtype, read_mtp: Callable[[Weights], Mtp] | None = None
+    ) -> None:
+        self._network = Network(config, weights, kv_dtype, read_mtp)
 
     def __repr__(self) -> str:
+        network, config = self._network, self._network.config
         return (
-            f"Model(layers={self._config.layers}, hidden={self._config.hidden}, vocabulary={self._vocabulary}, "
-            f"context={self._config.context}, kv_dtype={self._kv_dtype.name!r})"
+            f"Model(layers={config.layers}, hidden={config.hidden}, vocabulary={network.vocabulary}, "
+            f"context={config.context}, kv_dtype={network.kv_dtype.name!r})"
         )
 
     def logits(self, tokens: ArrayLike) -> jax.Array:
         """Float32 `[B, T, vocabulary]` for integer `tokens` `[B, T]`: at each position, the next token's scores."""
-        rows = self._tokens("logits: tokens", tokens, 2)
-        results = [_logits(self._weights, x)[: len(pieces)] for pieces, x in self._read(rows)]
-        return _join(results, *rows.shape)
+        return scoring.logits(self._network, self._rows("logits: tokens", tokens))
 
     def logprobs(self, tokens: ArrayLike) -> jax.Array:
         """Float32 `[B, T-1]` for integer `tokens` `[B, T]`: the log-probability of each next token."""
-        rows = self._tokens("logprobs: tokens", tokens, 2)
-        inputs, targets = rows[:, :-1], list(rows[:, 1:])
-        if inputs.size == 0:
-            return jnp.zeros(inputs.shape, jnp.float32)
-        results = [
-            _logprobs(self._weights, x, cut(targets, pieces, 0))[: len(pieces)] for pieces, x in self._read(inputs)
-        ]
-        return _join(results, *inputs.shape)
+        return scoring.logprobs(self._network, self._rows("logprobs: tokens", tokens))
 
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
-        max_new_tokens: int = 256,
+        max_new_tokens: int | Sequence[int] = 256,
         *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        n: int = 1,
+        temperature: float | Sequence[float] = 0.0,
+        top_k: int | Sequence[int | None] | None = None,
+        top_p: float | Sequence[float] = 1.0,
+        min_p: float | Sequence[float] = 0.0,
+        seed: int | Sequence[int] = 0,
         end_tokens: Collection[int] | None = None,
+        top_logprobs: int = 0,
+        draft: "str | Model | None" = None,
         on_token: Callable[[int, int], object] | None = None,
     ) -> Generation:
         """Continues each prompt until an end token, `max_new_tokens` or the end of the model's context.
 
-        The log-probabilities are the model's own, before `temperature` and `top_p`. With the CUDA kernels they equal
-        `logprobs` of the same tokens bit for bit, whatever the batch.
+        The log-probabilities are the model's own, before `temperature` and the filters. With the CUDA kernels they
+        equal `logprobs` of the same tokens bit for bit, whatever the batch. `max_new_tokens`, `seed`, `temperature` and
+        the filters may each be a list, with a value for each prompt.
 
         Args:
           prompts: lists of tokens, of any lengths.
-          max_new_tokens: for each prompt.
+          max_new_tokens: for each sequence.
+          n: how many sequences continue each prompt. They are adjacent in the result.
           temperature: what divides the logits; 0 takes the most likely token.
-          top_p: samples among the most likely tokens whose probabilities, after `temperature`, add up to this. At
-            temperature 0 it can do nothing, and gets a warning.
-          seed: with a prompt's index and a token's position, it fixes that token's random draw.
+          top_k, top_p, min_p: the filters of `sample`. At temperature 0 they can do nothing, and get a warning.
+          seed: a prompt with a seed of its own gets the same tokens in any company. With one seed for all, each
+            sequence also draws by its index.
           end_tokens: by default the checkpoint's. With `()`, no token ends a sequence.
-          on_token: called with a prompt's index and its new token, as each arrives.
+          top_logprobs: how many of the likeliest tokens to report at each position.
+          draft: guesses tokens for a step to check, which changes no result. `"lookup"` takes them from the sequence's
+            earlier text, `"mtp"` from the checkpoint's own head, and a smaller `Model` decodes them.
+          on_token: called with a sequence's index and its new token, as each arrives.
         """
-        settings = check_settings(max_new_tokens, temperature, top_p, seed)
-        if settings.ignores_top_p:
-            warnings.warn("generate: top_p does nothing at temperature 0; pass temperature=1 to sample", stacklevel=2)
+        prompts = list(prompts)
+        each = check_settings_of_each(
+            "generate",
+            len(prompts),
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            top_logprobs=top_logprobs,
+        )
+        warn_of_idle_filters("generate", each)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"generate: on_token is {on_token!r:.60}; it must be a function of an index and a token")
-        rows = [self._tokens(f"generate: prompts[{i}]", prompt, 1) for i, prompt in enumerate(prompts)]
-        ends = check_end_tokens(self._config.end_tokens if end_tokens is None else end_tokens)
-        room = [min(settings.max_new_tokens, self._config.context - len(row)) for row in rows]
-        if settings.max_new_tokens and 0 in room:
-            raise ValueError(
-                f"generate: prompts[{room.index(0)}] fills the model's context of {self._config.context} tokens, "
-                "which leaves no room for a new one"
-            )
+        n, ends = check_number("generate", "n", n), ends_of(self._network, "generate", end_tokens)
 
-        tokens: list[list[int]] = [[] for _ in rows]
-        logprobs: list[list[np.float32]] = [[] for _ in rows]
-        if active := [i for i, count in enumerate(room) if count]:
-            batch = self._batch([len(row) + count - 1 for row, count in zip(rows, room, strict=True)])
-            state, request = batch.start(rows, settings.temperature, settings.top_p, settings.seed)
-            with contextlib.closing(batch.decode(state, request, max(room))) as steps:
-                for chosen, scores in steps:
-                    for i in active:
-                        tokens[i].append(chosen[i])
-                        logprobs[i].append(scores[i])
-                        if math.isnan(scores[i]):
-                            raise FloatingPointError(
-                                f"generate: the logits of prompts[{i}] are NaN at new token {len(tokens[i])}; "
-                                "the checkpoint holds a NaN, or its activations overflow"
-                            )
-                        if on_token:
-                            on_token(i, chosen[i])
-                    active = [i for i in active if chosen[i] not in ends and len(tokens[i]) < room[i]]
-                    if not active:
-                        break
-        return Generation(tokens, [np.array(row, np.float32) for row in logprobs])
+        requests: list[Request] = []
+        for i, (prompt, settings) in enumerate(zip(prompts, each, strict=True)):
+            first = new_request(self._network, "generate", f"prompts[{i}]", prompt, settings._replace(end_tokens=ends))
+            first_stream = 0 if is_list(seed) else i * n
+            requests += [first._with_stream(first_stream + sample) for sample in range(n)]
+        loop = generate.start(self._network, requests, drafts.choose("generate", draft, self._network))
+        generate.finish(loop, requests, on_token)
+        return Generation(
+            tokens=[request.tokens for request in requests],
+            logprobs=[request.logprobs for request in requests],
+            finish_reasons=[str(request.finish_reason) for request in requests],
+            top_logprobs=[request.top_logprobs for request in requests],
+        )
 
-    def _batch(self, lengths: Sequence[int]) -> Batch:
-        return Batch(self._weights, self._config, self._kv_dtype, lengths)
-
-    def _read(self, rows: Tokens) -> Iterator[tuple[list[Piece], jax.Array]]:
-        """The residual stream of every piece of `rows`, in order."""
-        count = max(1, _SCORED_AT_ONCE // max(rows.shape[1], 2 * PIECE))
-        for first in range(0, len(rows), count):
-            some = list(rows[first : first + count])
-            for pieces, x in self._batch([rows.shape[1]] * len(some)).prefill(some):
-                yield [Piece(first + sequence, start) for sequence, start in pieces], x
-
-    def _tokens(self, what: str, tokens: Any, rank: int) -> Tokens:
-        form = "[sequences, length]" if rank == 2 else "a list of tokens"
-        try:
-            array = np.asarray(tokens)
-        except ValueError:
-            raise ValueError(f"{what} has rows of different lengths; it must be {form}") from None
-        if array.size == 0:
-            raise ValueError(f"{what} is empty; it needs at least one token")
-        if array.dtype.kind not in "iu":
-            raise TypeError(f"{what} holds {array.dtype.name}; it must hold integers, the tokenizer's ids")
-        if array.ndim != rank:
-            raise ValueError(f"{what} has shape {array.shape}; it must be {form}")
-        if array.shape[-1] > self._config.context:
-            raise ValueError(f"{what} has {array.shape[-1]} tokens, but the model's context is {self._config.context}")
-        if (outside := array[(array < 0) | (array >= self._vocabulary)]).size:
-            raise ValueError(f"{what} holds {outside[0]}, but the model's tokens are 0 to {self._vocabulary - 1}")
-        return array.astype(np.int32)
-
-
-def _join(results: list[jax.Array], sequences: int, length: int) -> jax.Array:
-    """Pieces, in order, as whole sequences."""
-    return jnp.concatenate(results).reshape(sequences, -1, *results[0].shape[2:])[:, :length]
+    def _rows(self, what: str, tokens: Any) -> NDArray[np.int32]:
+        network = self._network
+        return check_tokens(what, tokens, rank=2, context=network.config.context, vocabulary=network.vocabulary)

@@ -103,3 +103,12 @@ class Weights:
     head: QuantizedWeight
     eps: float = dataclasses.field(metadata={"static": True})
     logit_cap: float | None = dataclasses.field(metadata={"static": True})
+
+
+class Mtp(NamedTuple):
+    """Qwen3.5's head for multi-token prediction, which drafts tokens."""
+
+    embedding_norm: jax.Array
+    hidden_norm: jax.Array
+    mix: QuantizedWeight  # from the two normed vectors, the embedding's first, to the residual stream
+    decoder: Weights  # its one attention layer and its final norm, with the model's own embedding and head

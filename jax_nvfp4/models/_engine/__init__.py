@@ -1,1 +1,7 @@
-"""What runs a decoder on tokens: the cache and the loop of a batch, and sampling. It knows nothing of text."""
+"""What runs a decoder on tokens. It knows nothing of text. `docs/design.md` says how the parts work together.
+
+The ways in:   engine.py and generate.py, around loop.py; scoring.py
+Plain Python:  scheduler.py decides, with allocator.py, capacity.py, pool.py and backoff.py; plan.py is what it says
+Between:       runner.py turns a plan into calls, whose shapes are in sizes.py
+The device:    programs.py, with rows.py, drafters.py and memory.py
+"""

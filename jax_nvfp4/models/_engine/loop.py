@@ -1,0 +1,134 @@
+"""`Loop`: plan, dispatch, record. `Engine` and `generate` are each a few lines around it."""
+
+import collections
+
+import jax
+
+from jax_nvfp4.models._engine import memory, runner
+from jax_nvfp4.models._engine.backoff import Backoff
+from jax_nvfp4.models._engine.capacity import Capacity
+from jax_nvfp4.models._engine.draft import Draft
+from jax_nvfp4.models._engine.plan import Plan
+from jax_nvfp4.models._engine.request import Request
+from jax_nvfp4.models._engine.runner import Runner
+from jax_nvfp4.models._engine.scheduler import Scheduler
+from jax_nvfp4.models._network import Network
+
+# Decode steps per call. On a GPU, the host takes longer to pass a model's hundreds of arrays than a step does.
+GPU_STEPS = 8
+USUAL_TOKENS = 2048  # sequences up to this length share one width of page table, and so their programs
+
+
+def steps_per_call() -> int:
+    return GPU_STEPS if jax.default_backend() == "gpu" else 1
+
+
+class Loop:
+    """`longest` is the most tokens that a sequence will store. `Scheduler` and `Runner` explain the other keywords."""
+
+    def __init__(
+        self,
+        network: Network,
+        draft: Draft | None,
+        *,
+        max_sequences: int,
+        longest: int,
+        cache_tokens: int | None = None,
+        least_rows: int = 1,
+        reads_first: bool = False,
+        precompile: bool = False,
+    ) -> None:
+        least_tokens = min(longest, cache_tokens or longest, USUAL_TOKENS)
+        self.runner = Runner(network, draft, seats=max_sequences, least_rows=least_rows, least_tokens=least_tokens)
+        self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
+        self._reads_first, self._precompile, self._budget = reads_first, precompile, memory.budget()
+        self._backoff = Backoff(self.runner.drafts, draft.cost if draft else 0)
+        self._requests: dict[Request, None] = {}  # those that have not ended, the oldest first
+        self._start()
+        self.longest = self.scheduler.capacity.longest(longest)  # that fits the cache
+        if precompile:
+            self._resize()
+            self.runner.compile_all(self.longest, steps_per_call())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, request: Request) -> None:
+        if request.finish_reason is None:
+            self.runner.prepare_for(request._settings)
+            request._leave = self._leave
+            self._requests[request] = None
+            self.scheduler.add(request)
+
+    def step(self) -> list[Request]:
+        """Gives the requests that got tokens, or failed."""
+        try:
+            return self._step() if self.busy else []
+        except BaseException:
+            # Ctrl-C, or a lack of memory, can leave a plan half made or the cache donated to a call that never ran.
+            # But the cache holds nothing that the requests' tokens cannot give again.
+            self._start()
+            raise
+
+    def _start(self) -> None:
+        """With an empty cache, and every request waiting."""
+        self.runner.clear()
+        self._unread: collections.deque[tuple[Plan, jax.Array]] = collections.deque()  # dispatched calls of decode
+        capacity = Capacity(
+            self.runner.block_bytes,
+            budget=self._budget,
+            cache_tokens=self._cache_tokens,
+            max_sequences=self._max_sequences,
+            states_each=1 + self.runner.drafts,
+        )
+        if self._precompile:
+            capacity.fix_states(self._max_sequences)
+        self.scheduler = Scheduler(
+            capacity,
+            self._backoff,
+            max_sequences=self._max_sequences,
+            rounds=steps_per_call(),
+            reads_first=self._reads_first,
+        )
+        for request in list(self._requests):
+            request._settle()
+            if request.finish_reason is None:
+                self.scheduler.add(request)
+            else:
+                self._forget(request)
+
+    def _step(self) -> list[Request]:
+        """The host stays a call behind, so that the device never waits for it."""
+        plan = self.dispatch()
+        # First tokens are read at once: they must not wait for the next call to compile.
+        if len(self._unread) == 1 and any(row.sequence.request.tokens for row in plan.rows):
+            self.dispatch()
+        if not self._unread:
+            return []
+        plan, results = self._unread.popleft()
+        advanced = self.scheduler.record(plan, runner.unpack(plan, results))
+        for request in advanced:
+            if request.finish_reason is not None:
+                self._forget(request)
+        return advanced
+
+    def dispatch(self) -> Plan:
+        plan = self.scheduler.plan()
+        self._resize()
+        if (results := self.runner.run(plan)) is not None:
+            self._unread.append((plan, results))
+        return plan
+
+    def _resize(self) -> None:
+        self.runner.resize({name: pool.size for name, pool in self.scheduler.capacity.pools.items()})
+
+    def _leave(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        self._forget(request)
+
+    def _forget(self, request: Request) -> None:
+        del self._requests[request]
+        request._leave = None
+        if not self._requests:
+            self._unread.clear()  # all that they hold is for requests that have ended
