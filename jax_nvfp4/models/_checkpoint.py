@@ -1,9 +1,8 @@
 """Reads a checkpoint into the decoder's weights, a layer at a time, so that nothing is held twice."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ from jax_nvfp4.models._families.names import EMBEDDING, HEAD, NORM
 from jax_nvfp4.models._layout import require_all
 from jax_nvfp4.models._quantize import DENSE_FORMATS, quantize_together
 from jax_nvfp4.models._read_layer import LayerReader, gains, rescaled
-from jax_nvfp4.models._tensors import Tensors, some
+from jax_nvfp4.models._tensors import Tensors, compactly, some
 from jax_nvfp4.models._weights import Weights
 
 
@@ -26,14 +25,6 @@ def _check_unused(path: Path, unused: Sequence[str], strict: bool) -> None:
         )
     if unused:
         warnings.warn(f"{path}: the model does not use {some(unused)}", stacklevel=4)
-
-
-def _compactly(make: Callable[..., Any], *arguments: Any) -> Any:
-    """Places a result anew, by way of the host, once all that went into it is freed.
-
-    Left among the holes of its temporaries, a weight would take over a tenth more of the GPU's memory than its size.
-    """
-    return jax.device_put(jax.device_get(make(*arguments)))
 
 
 def read(
@@ -49,7 +40,7 @@ def read(
         # The largest come first, while there is most room for what packing them takes.
         embedding, head = _tables(tensors, config, quantize_head)
         layers = [
-            _compactly(LayerReader(tensors, config, i, quantize, scaled_cache).layer) for i in range(config.layers)
+            compactly(LayerReader(tensors, config, i, quantize, scaled_cache).layer) for i in range(config.layers)
         ]
         norm = gains(tensors, config, NORM, (config.hidden,))
     finally:
@@ -61,7 +52,7 @@ def read(
 
 def _tables(tensors: Tensors, config: Config, quantize_head: str | None) -> tuple[QuantizedWeight, QuantizedWeight]:
     """The embedding table and the head. Tied ones are one weight, unless the head is to be quantized."""
-    embedding = _compactly(tensors.take, EMBEDDING if EMBEDDING in tensors else HEAD)
+    embedding = compactly(tensors.take, EMBEDDING if EMBEDDING in tensors else HEAD)
     if len(embedding.shape) != 2 or embedding.shape[0] != config.hidden:
         raise ValueError(
             f"{tensors.path}: the embedding table has shape {list(embedding.shape[::-1])}, "
@@ -75,4 +66,4 @@ def _tables(tensors: Tensors, config: Config, quantize_head: str | None) -> tupl
         return head
 
     shared = HEAD not in tensors and not (quantize_head and embedding.format in DENSE_FORMATS)
-    return embedding, embedding if shared else _compactly(make_head)
+    return embedding, embedding if shared else compactly(make_head)

@@ -88,16 +88,23 @@ def layer_shapes(tensors: Tensors, config: Config, index: int) -> Shapes:
     return shapes
 
 
+def layer_names(tensors: Tensors, config: Config, index: int) -> tuple[list[str], list[str]]:
+    """The tensors that a layer must have, and those that it may have."""
+    prefix = f"model.layers.{index}."
+    required = [prefix + name for name in layer_shapes(tensors, config, index)]
+    if config.has_experts(index):
+        required += StoredExperts(tensors, config, prefix).names()
+    return required, [f"{prefix}self_attn.{name.format(kind)}" for name in naming.KV_SCALES for kind in "kv"]
+
+
 def require_all(tensors: Tensors, config: Config) -> list[str]:
     """Raises if a tensor of the model is missing. Gives those that it has no use for, but for the harmless ones."""
     required = [HEAD if HEAD in tensors else EMBEDDING] if config.tied else [EMBEDDING, HEAD]
     optional = [EMBEDDING]
     for index in range(config.layers):
-        prefix = f"model.layers.{index}."
-        required += [prefix + name for name in layer_shapes(tensors, config, index)]
-        if config.has_experts(index):
-            required += StoredExperts(tensors, config, prefix).names()
-        optional += [f"{prefix}self_attn.{name.format(kind)}" for name in naming.KV_SCALES for kind in "kv"]
+        must_have, may_have = layer_names(tensors, config, index)
+        required += must_have
+        optional += may_have
     required.append(NORM)
     unused = tensors.besides(required + optional)
     tensors.require(required, unused)

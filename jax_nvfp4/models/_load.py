@@ -1,5 +1,6 @@
 """`load`: from a model's name to a `Model`."""
 
+import functools
 import os
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_nvfp4._base import checks
-from jax_nvfp4.models import _checkpoint, _source
+from jax_nvfp4.models import _checkpoint, _read_mtp, _source
 from jax_nvfp4.models._model import Model
 
 QUANTIZE_FORMATS = ("nvfp4", "fp8")
@@ -51,4 +52,6 @@ def load(
     weights = _checkpoint.read(
         path, config, quantize=quantize, quantize_head=quantize_head, scaled_cache=dtype == fp8, strict=strict
     )
-    return Model(config, weights, dtype)
+    # The path must still lead to the checkpoint after a `chdir`.
+    read_mtp = functools.partial(_read_mtp.read, path.absolute(), config, quantize=quantize, scaled_cache=dtype == fp8)
+    return Model(config, weights, dtype, read_mtp)

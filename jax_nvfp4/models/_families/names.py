@@ -22,6 +22,16 @@ SHARED_GATE = "mlp.shared_expert_gate"
 
 SINKS, CONV, EXPERT_SCALES = "self_attn.sinks", "linear_attn.conv1d", "router.per_expert_scale"
 
+# The MTP head: its layer, its other tensors, and what those are called in the last block of a GGUF file.
+MTP_LAYER, MTP_MIX, MTP_NORM = "mtp.layers.0.", "mtp.fc.weight", "mtp.norm.weight"
+MTP_EMBEDDING_NORM, MTP_HIDDEN_NORM = "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight"
+MTP_IN_GGUF = {
+    MTP_EMBEDDING_NORM: "nextn.enorm.weight",
+    MTP_HIDDEN_NORM: "nextn.hnorm.weight",
+    MTP_MIX: "nextn.eh_proj.weight",
+    MTP_NORM: "nextn.shared_head_norm.weight",
+}
+
 # The spellings of an FP8 cache's scales under `self_attn`, with {0} for "k" or "v".
 KV_SCALES = (
     "{0}_proj.{0}_scale",

@@ -53,6 +53,7 @@ class Family:
     scaled_embedding: bool = False  # by the root of the hidden size
     logit_cap: bool = False  # whether `final_logit_softcapping` applies
     delta_nets: bool = False  # whether some layers are recurrent
+    mtp: bool = False  # whether a checkpoint may have a head for multi-token prediction
     qk_norm: bool = False
     v_norm: bool = False  # which has no gains
     softmax_scale: float | None = None  # None is 1 / sqrt(head_dim)
@@ -84,6 +85,7 @@ _QWEN3_5 = Family(
     multimodal=True,
     gains_from_zero=True,
     delta_nets=True,
+    mtp=True,
     qk_norm=True,
     gated_attention=True,
     rotary_fraction=0.25,
