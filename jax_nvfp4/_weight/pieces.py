@@ -31,7 +31,7 @@ def scale_block(format: str) -> int:
     return _SCALE_BLOCKS.get(format, 1)
 
 
-def _separate(format: str, codes: jax.Array, side: jax.Array) -> list[jax.Array]:
+def separate(format: str, codes: jax.Array, side: jax.Array) -> list[jax.Array]:
     """`Fields` as arrays `[N, chunks, items]` in the order of K, which can be cut at the end of any scale's block."""
     if format == "nvfp4":
         return [part.reshape(*codes.shape[:2], -1) for part in fp4.nvfp4_parts(codes, side)]
@@ -42,8 +42,8 @@ def _separate(format: str, codes: jax.Array, side: jax.Array) -> list[jax.Array]
     return [codes, side]
 
 
-def _combine(format: str, codes: jax.Array, *side: jax.Array) -> Fields:
-    """The inverse of `_separate`."""
+def combine(format: str, codes: jax.Array, *side: jax.Array) -> Fields:
+    """The inverse of `separate`."""
     if format == "nvfp4":
         return fp4.nvfp4_fields(codes.reshape(len(codes), -1), side[0].reshape(len(codes), -1))
     if format == "MXFP4":
@@ -52,7 +52,7 @@ def _combine(format: str, codes: jax.Array, *side: jax.Array) -> Fields:
 
 
 def _without_padding(w: QuantizedWeight, field: jax.Array) -> jax.Array:
-    """One of `_separate`'s arrays for `w`, as a plain matrix `[N, items]`."""
+    """One of `separate`'s arrays for `w`, as a plain matrix `[N, items]`."""
     k, n = w._sides
     rows, chunks, items_per_chunk = field.shape
     inputs = k.size + -k.size % scale_block(w.format)  # an "fp8_block" weight may end inside a block
@@ -78,9 +78,9 @@ def _repack(w: QuantizedWeight, *, outputs: range, grid: Grid) -> jax.Array:
     format = FORMATS[w.format]
     fields = [
         _with_padding(w, _without_padding(w, field)[outputs.start : outputs.stop], field.shape[-1], grid)
-        for field in _separate(w.format, *format.unpack(w._packed))
+        for field in separate(w.format, *format.unpack(w._packed))
     ]
-    return format.pack(*_combine(w.format, *fields))
+    return format.pack(*combine(w.format, *fields))
 
 
 def _is_laid_out(side: Side, pieces: int) -> bool:

@@ -2,6 +2,9 @@
 
 Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
 bits in a prompt as in a decode step, whatever shares the call. Shapes are written with B rows of S tokens each.
+
+On a mesh each device runs this on its part of the weights, and `split` is not None. The residual stream is whole on
+every device, so the products that add to it are first summed over the devices, in a fixed order.
 """
 
 import functools
@@ -26,8 +29,9 @@ from jax_nvfp4 import (
     rms_norm,
     route,
 )
+from jax_nvfp4.models._mesh import collectives
 from jax_nvfp4.models._pages import NO_WINDOW, PAGE_SIZE
-from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Mtp, Router, Weights
+from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Mtp, Router, Split, Weights
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
@@ -65,7 +69,7 @@ def forward(
     Each of `ropes` is a table of cosines and sines, [2, positions, angles]. With delta nets, each row must continue a
     sequence of its own from where it stopped.
     """
-    x = embed(weights.embedding, tokens, dtype=jnp.float32)
+    x = _embed(weights, tokens)
     return _all_layers(x, weights, cache, _places(ropes, tables, positions))
 
 
@@ -80,7 +84,7 @@ def forward_mtp(
 ) -> tuple[jax.Array, Cache]:
     """`forward` for the MTP head. From a token's `last_hidden` and the `following` token, it predicts the one after."""
     own = mtp.decoder
-    embedded = rms_norm(embed(own.embedding, following, dtype=jnp.float32), mtp.embedding_norm, eps=own.eps)
+    embedded = rms_norm(_embed(own, following), mtp.embedding_norm, eps=own.eps)
     both = jnp.concatenate([embedded, rms_norm(hidden, mtp.hidden_norm, eps=own.eps)], axis=-1)
     x = matmul(both.astype(jnp.bfloat16), mtp.mix, out_dtype=jnp.float32)
     return _all_layers(x, own, cache, _places(ropes, tables, positions))
@@ -94,6 +98,8 @@ def last_hidden(weights: Weights, x: jax.Array) -> jax.Array:
 def logits(weights: Weights, x: jax.Array) -> jax.Array:
     """Float32 [..., vocabulary], from the residual stream."""
     scores = matmul(x, weights.head, norm=weights.norm, eps=weights.eps)
+    if weights.split is not None:
+        scores = collectives.all_logits(weights.split, scores)
     if weights.logit_cap is None:
         return scores
     # Without the barrier, XLA could fuse the product into what follows, and round differently in each program.
@@ -112,6 +118,12 @@ def slots_in_pages(page_table: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.where(positions < 0, -1, slots)
 
 
+def _embed(weights: Weights, tokens: jax.Array) -> jax.Array:
+    if weights.split is None:
+        return embed(weights.embedding, tokens, dtype=jnp.float32)
+    return collectives.look_up(weights.split, weights.embedding, tokens)
+
+
 def _places(ropes: list[jax.Array], tables: Tables, positions: jax.Array) -> _Places:
     look_up = functools.partial(jnp.take, indices=positions, axis=0, mode="clip")
     return _Places(
@@ -128,13 +140,15 @@ def _all_layers(x: jax.Array, weights: Weights, cache: Cache, at: _Places) -> tu
     count = LAYERS_PER_CALL if x.shape[1] <= _MOST_STEP_TOKENS else 1
     updated = []
     for i in range(0, len(cache), count):
-        x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], at, weights.eps)
+        x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], at, weights.eps, weights.split)
         updated += written
     return x, updated
 
 
 @chain
-def _layers(x: jax.Array, layers: list[Layer], cache: list[Any], at: _Places, eps: float) -> tuple[jax.Array, Cache]:
+def _layers(
+    x: jax.Array, layers: list[Layer], cache: list[Any], at: _Places, eps: float, split: Split | None
+) -> tuple[jax.Array, Cache]:
     updated = []
     for layer, memory in zip(layers, cache, strict=True):
         if isinstance(layer.mixer, Attention):
@@ -142,16 +156,23 @@ def _layers(x: jax.Array, layers: list[Layer], cache: list[Any], at: _Places, ep
         else:
             y, memory = _delta_net(x, layer.norm, layer.mixer, memory, at, eps)
         updated.append(memory)
-        x = _add(x, functools.partial(matmul, y, layer.out, bias=layer.out_bias), layer.mixer_post_norm, eps)
-        x = _feed_forward(x, layer, eps)
+        x = _add(x, functools.partial(matmul, y, layer.out, bias=layer.out_bias), layer.mixer_post_norm, eps, split)
+        x = _feed_forward(x, layer, eps, split)
     return x, updated
 
 
-def _add(total: jax.Array | None, product: Product, post_norm: jax.Array | None, eps: float) -> jax.Array:
-    """`total` plus a product, or plus its norm. Whichever kernel comes last does the adding."""
-    if post_norm is None:
+def _add(
+    total: jax.Array | None, product: Product, post_norm: jax.Array | None, eps: float, split: Split | None
+) -> jax.Array:
+    """`total` plus a product, or plus its norm. On one device, whichever kernel comes last does the adding."""
+    if post_norm is None and split is None:
         return product(residual=total, out_dtype=jnp.float32)
-    return rms_norm(product(out_dtype=jnp.float32), post_norm, eps=eps, residual=total)
+    y = product(out_dtype=jnp.float32)
+    if split is not None:
+        y = collectives.add_up(split, y)
+    if post_norm is None:
+        return y if total is None else total + y
+    return rms_norm(y, post_norm, eps=eps, residual=total)
 
 
 def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: _Places, eps: float) -> tuple[jax.Array, KV]:
@@ -205,12 +226,12 @@ def _delta_net(
     )
 
 
-def _feed_forward(x: jax.Array, layer: Layer, eps: float) -> jax.Array:
+def _feed_forward(x: jax.Array, layer: Layer, eps: float, split: Split | None) -> jax.Array:
     """The MLPs add to the stream itself, unless their sum goes through a norm first."""
     total: Any = x if layer.mlps_post_norm is None else None
     for mlp in layer.mlps:
         down = _dense(x, mlp, eps) if mlp.router is None else _experts(x, mlp.router, mlp, eps)
-        total = _add(total, down, mlp.post_norm, eps)
+        total = _add(total, down, mlp.post_norm, eps, split)
     if layer.mlps_post_norm is None:
         return total
     return rms_norm(total, layer.mlps_post_norm, eps=eps, residual=x, scale=layer.scale)
@@ -226,6 +247,8 @@ def _experts(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> Product:
     seen = normed if router.norm is None else x
     scores = matmul(seen, router.weight, norm=router.norm, eps=eps, bias=router.bias, out_dtype=jnp.float32)
     ids, gates = route(scores, router.top_k, normalize=router.normalize, shared=router.shared)
+    if router.own_ids is not None:
+        ids = jnp.take(router.own_ids, ids, mode="clip")
     hidden = _gated(functools.partial(expert_matmul, normed, ids=ids), mlp)
     return functools.partial(expert_matmul, hidden, mlp.down, ids, gates=gates, bias=mlp.down_bias)
 

@@ -7,9 +7,12 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_nvfp4 import DeltaState
 from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._mesh import placement
+from jax_nvfp4.models._mesh.parts import Share
 from jax_nvfp4.models._pages import PAGE_SIZE
 from jax_nvfp4.models._weights import DeltaHeads, Heads, Mtp, Weights
 
@@ -40,8 +43,11 @@ class Network:
     ) -> None:
         self.config, self.kv_dtype, self._read_mtp = config, kv_dtype, read_mtp
         self.weights = Flat.of(weights)
-        self.vocabulary = weights.head.shape[1]
+        self.vocabulary = weights.vocabulary
+        self.mesh = None if weights.split is None else weights.split.mesh
+        self._share = Share(0, 1 if self.mesh is None else self.mesh.size)  # every device's has these sizes
         self._ropes: dict[int, list[jax.Array]] = {}
+        self._copies: dict[Mesh, Network] = {}
 
     @functools.cached_property
     def mtp(self) -> Flat[Mtp]:
@@ -50,9 +56,25 @@ class Network:
             raise ValueError("draft is 'mtp', but this model has no checkpoint to read an MTP head from")
         return Flat.of(self._read_mtp(self.weights.tree()))
 
-    def to_device(self, tree: Tree) -> Tree:
+    def as_draft_on(self, caller: str, mesh: Mesh | None) -> "Network":
+        """For a model on `mesh`. If this one has no mesh, each device gets a copy, which drafts with no collectives."""
+        if mesh == self.mesh:
+            return self
+        if self.mesh is not None or mesh is None:
+            raise ValueError(
+                f"{caller}: the draft is on {self.mesh}, but the model is on {mesh or 'no mesh'}. They run in one "
+                "program, so load the draft with the model's mesh or with none"
+            )
+        if mesh not in self._copies:
+            with placement.reading_for(mesh):
+                copy = Network(self.config, placement.copy_to(mesh, self.weights.tree()), self.kv_dtype)
+            copy.mesh = mesh
+            self._copies[mesh] = copy
+        return self._copies[mesh]
+
+    def to_device(self, tree: Any) -> Any:
         """Puts arrays of the host where the weights are."""
-        return jax.device_put(tree)
+        return jax.device_put(tree) if self.mesh is None else placement.replicate(self.mesh, tree)
 
     def ropes(self, pages: int) -> list[jax.Array]:
         """The RoPE tables for sequences of this many pages."""
@@ -61,7 +83,13 @@ class Network:
         return self._ropes[pages]
 
     def cache_block(self, heads: Heads | DeltaHeads) -> Any:
-        """The shapes of a layer's cache, if it had one page, or for a delta net one slot."""
+        """The shapes of a layer's cache, if it had one page, or for a delta net one slot. On a mesh, with shardings."""
         if isinstance(heads, DeltaHeads):
-            return jax.eval_shape(lambda: DeltaState.create(1, heads.key_heads, heads.value_heads))
-        return (jax.ShapeDtypeStruct((1, PAGE_SIZE, heads.kv_heads, heads.head_dim), self.kv_dtype),) * 2
+            keys, values = self._share.of_heads(heads.key_heads, heads.value_heads)
+            own = jax.eval_shape(lambda: DeltaState.create(1, len(keys), len(values)))
+        else:
+            kv, _ = self._share.of_heads(heads.kv_heads, self.config.heads)
+            own = (jax.ShapeDtypeStruct((1, PAGE_SIZE, len(kv), heads.head_dim), self.kv_dtype),) * 2
+        if self.mesh is None:  # whatever mesh the caller has set
+            return jax.tree.map(lambda leaf: leaf.update(sharding=None), own)
+        return placement.cache_shapes(self.mesh, own)

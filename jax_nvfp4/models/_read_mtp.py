@@ -4,11 +4,15 @@ import dataclasses
 import warnings
 from pathlib import Path
 
+import jax
+
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import names as naming
 from jax_nvfp4.models._layout import layer_names
+from jax_nvfp4.models._mesh import parts
+from jax_nvfp4.models._mesh.placement import place, reading_for
 from jax_nvfp4.models._read_layer import LayerReader, gains
-from jax_nvfp4.models._tensors import Tensors, compactly, some
+from jax_nvfp4.models._tensors import Tensors, some
 from jax_nvfp4.models._weights import Heads, Mtp, Weights
 
 _REFUSAL = "draft is 'mtp', but {}; draft with 'lookup' or a smaller Model"
@@ -39,13 +43,19 @@ def read(path: Path, config: Config, weights: Weights, *, quantize: str | None, 
     if unused := [name for name in left if not naming.is_harmless(name)]:  # at worst, fewer drafts are right
         warnings.warn(f"{path}: the MTP head does not use {some(unused)}", stacklevel=2)
 
-    layer = compactly(LayerReader(tensors, extended, config.layers, quantize, scaled_cache).layer)
-    return Mtp(
-        embedding_norm=gains(tensors, config, naming.MTP_EMBEDDING_NORM, (hidden,)),
-        hidden_norm=gains(tensors, config, naming.MTP_HIDDEN_NORM, (hidden,)),
-        mix=tensors.take(naming.MTP_MIX, (2 * hidden, hidden)),
-        decoder=dataclasses.replace(weights, layers=[layer], norm=gains(tensors, config, naming.MTP_NORM, (hidden,))),
-    )
+    mesh = None if weights.split is None else weights.split.mesh
+
+    def norm(name: str) -> jax.Array:
+        return place(mesh, lambda: gains(tensors, config, name, (hidden,)))
+
+    with reading_for(mesh):
+        layer = place(mesh, LayerReader(tensors, extended, config.layers, quantize, scaled_cache).layer, parts.of_layer)
+        return Mtp(
+            embedding_norm=norm(naming.MTP_EMBEDDING_NORM),
+            hidden_norm=norm(naming.MTP_HIDDEN_NORM),
+            mix=place(mesh, lambda: tensors.take(naming.MTP_MIX, (2 * hidden, hidden))),
+            decoder=dataclasses.replace(weights, layers=[layer], norm=norm(naming.MTP_NORM)),
+        )
 
 
 def _open(path: Path, config: Config) -> _MtpTensors:

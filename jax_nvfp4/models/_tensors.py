@@ -1,6 +1,6 @@
 """A checkpoint's tensors, which leave the disk one at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,14 +94,6 @@ def build(step: Step) -> Any:
     with blaming(step.sources):
         # Waiting keeps the host from running ahead of the transfers with more tensors in memory.
         return jax.block_until_ready(step.build())
-
-
-def compactly(make: Callable[..., Any], *arguments: Any) -> Any:
-    """Places a result anew, by way of the host, once all that went into it is freed.
-
-    Left among the holes of its temporaries, a weight would take over a tenth more of the GPU's memory than its size.
-    """
-    return jax.device_put(jax.device_get(make(*arguments)))
 
 
 def some(names: Sequence[str]) -> str:

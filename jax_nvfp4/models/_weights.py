@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from jax_nvfp4 import QuantizedWeight
 
@@ -61,6 +62,7 @@ class Router:
     weight: QuantizedWeight
     bias: jax.Array | None = None
     norm: jax.Array | None = None  # gains of its own, if it does not read what its experts read
+    own_ids: jax.Array | None = None  # on a mesh: each expert's place in this device's stack, or -1
     top_k: int = dataclasses.field(metadata={"static": True})
     normalize: bool = dataclasses.field(default=True, metadata={"static": True})
     shared: int = dataclasses.field(default=0, metadata={"static": True})  # the last experts, which every token takes
@@ -94,6 +96,13 @@ class Layer(NamedTuple):
     scale: jax.Array | None = None  # of the stream, at the layer's end; it comes with `mlps_post_norm`
 
 
+class Split(NamedTuple):
+    """Says that each device of a mesh has a part of the weights. The settings of the heads remain the whole model's."""
+
+    mesh: Mesh
+    vocabulary: int  # without the padding of the parts
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weights:
@@ -103,6 +112,11 @@ class Weights:
     head: QuantizedWeight
     eps: float = dataclasses.field(metadata={"static": True})
     logit_cap: float | None = dataclasses.field(metadata={"static": True})
+    split: Split | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def vocabulary(self) -> int:
+        return self.head.shape[1] if self.split is None else self.split.vocabulary
 
 
 class Mtp(NamedTuple):

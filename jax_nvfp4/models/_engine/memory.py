@@ -3,13 +3,15 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_nvfp4.models._engine.plan import STATES
+from jax_nvfp4.models._mesh import placement
 from jax_nvfp4.models._network import Network
 from jax_nvfp4.models._pages import NO_WINDOW
 from jax_nvfp4.models._weights import DeltaHeads, Heads
@@ -32,17 +34,28 @@ def entries(network: Network, mixers: Iterable[Heads | DeltaHeads]) -> list[Entr
 
 
 def block_bytes(layout: list[Entry]) -> dict[int, int]:
-    """By pool. Recurrent states are found by way of pages, so they bring a pool of those, even if no layer uses it."""
+    """On one device, by pool. Recurrent states are found by way of pages, so they bring a pool of those in any case."""
     totals: dict[int, int] = collections.defaultdict(int)
     for pool, block in layout:
-        totals[pool] += sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(block))
+        for leaf in jax.tree.leaves(block):
+            shape = leaf.shape if leaf.sharding is None else leaf.sharding.shard_shape(leaf.shape)
+            totals[pool] += math.prod(shape) * leaf.dtype.itemsize
     return {NO_WINDOW: 0} | totals if STATES in totals else dict(totals)
 
 
-def budget() -> int:
-    """The bytes that a cache may take without being asked to."""
-    counters = jax.local_devices()[0].memory_stats()
-    return int(_SHARE * (counters["bytes_limit"] - counters["bytes_in_use"] if counters else _FREE_ON_A_CPU))
+def budget(mesh: Mesh | None = None) -> int:
+    """The bytes of a device that a cache may take without being asked to.
+
+    On a mesh the fullest device decides, in every process: each runs a scheduler, and they must all plan alike.
+    """
+    if mesh is None:
+        return int(_SHARE * _free_bytes(jax.local_devices()[0]))
+    return int(_SHARE * 2**20 * placement.least(mesh, lambda device: _free_bytes(device) // 2**20))
+
+
+def _free_bytes(device: jax.Device) -> int:
+    counters = device.memory_stats()
+    return counters["bytes_limit"] - counters["bytes_in_use"] if counters else _FREE_ON_A_CPU
 
 
 def create(layout: list[Entry], sizes: Mapping[int, int]) -> list[Any]:
@@ -51,32 +64,56 @@ def create(layout: list[Entry], sizes: Mapping[int, int]) -> list[Any]:
         for pool, block in layout
     ]
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, _zeros(tuple(leaves)))
+    return jax.tree.unflatten(structure, _zeros(tuple(leaves), _mesh_of(leaves)))
 
 
-@functools.partial(jax.jit, static_argnames="shapes")
-def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
-    return [jnp.zeros(leaf.shape, leaf.dtype) for leaf in shapes]
+@functools.partial(jax.jit, static_argnames=("shapes", "mesh"))
+def _zeros(shapes: tuple[jax.ShapeDtypeStruct, ...], mesh: Mesh | None) -> list[jax.Array]:
+    if mesh is None:
+        return [jnp.zeros(leaf.shape, leaf.dtype) for leaf in shapes]
+    shardings = [leaf.sharding or NamedSharding(mesh, PartitionSpec()) for leaf in shapes]
+    own = [(sharding.shard_shape(leaf.shape), leaf.dtype) for leaf, sharding in zip(shapes, shardings, strict=True)]
+    specs = [sharding.spec for sharding in shardings]
+    return jax.shard_map(lambda: [jnp.zeros(*leaf) for leaf in own], mesh=mesh, in_specs=(), out_specs=specs)()
 
 
 def grow(cache: list[Any], layout: list[Entry], sizes: Mapping[int, int]) -> None:
     """In place and a layer at a time, so that an old array's memory can serve the next new one."""
+    mesh = _mesh_of([entry.block for entry in layout])
     for i, entry in enumerate(layout):
         if len(jax.tree.leaves(cache[i])[0]) < sizes[entry.pool]:
-            cache[i] = jax.block_until_ready(_padded(cache[i], sizes[entry.pool]))
+            [cache[i]] = jax.block_until_ready(_padded([cache[i]], sizes[entry.pool], mesh))
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _padded(entry: Any, size: int) -> Any:
-    return jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)), entry)
+@functools.partial(jax.jit, static_argnames=("size", "mesh"))
+def _padded(entries: list[Any], size: int, mesh: Mesh | None) -> list[Any]:
+    return _each_array(lambda leaf: jnp.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)), entries, mesh)
 
 
-@functools.partial(jax.jit, donate_argnames="entries")
-def copy_blocks(entries: list[Any], sources: jax.Array, targets: jax.Array) -> list[Any]:
+@functools.partial(jax.jit, donate_argnames="entries", static_argnames="mesh")
+def copy_blocks(entries: list[Any], sources: jax.Array, targets: jax.Array, mesh: Mesh | None = None) -> list[Any]:
     """Within each array of one pool's entries. A negative target is padding."""
 
-    def copy(leaf: jax.Array) -> jax.Array:
+    def copy(leaf: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
         blocks = jnp.take(leaf, sources, axis=0, mode="clip")
         return leaf.at[targets].set(blocks, mode="drop", wrap_negative_indices=False)
 
-    return jax.tree.map(copy, entries)
+    return _each_array(copy, entries, mesh, sources, targets)
+
+
+def _each_array(function: Callable[..., jax.Array], entries: list[Any], mesh: Mesh | None, *others: Any) -> list[Any]:
+    """`function(array, *others)` for each of the entries' arrays. On a mesh, each device does its own."""
+
+    def on_device(entries: list[Any], others: Any) -> list[Any]:
+        return jax.tree.map(lambda leaf: function(leaf, *others), entries)
+
+    if mesh is None:
+        return on_device(entries, others)
+    specs = [placement.cache_specs(mesh, entry) for entry in entries]
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(specs, PartitionSpec()), out_specs=specs)(entries, others)
+
+
+def _mesh_of(shapes: Any) -> Mesh | None:
+    """The model's entries come first. A drafter's may have no sharding, and is then replicated."""
+    sharding = jax.tree.leaves(shapes)[0].sharding
+    return None if sharding is None else sharding.mesh

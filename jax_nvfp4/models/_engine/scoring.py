@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._decoder import Tables
 from jax_nvfp4.models._engine import memory, programs, sizes
+from jax_nvfp4.models._engine.per_device import per_device
 from jax_nvfp4.models._engine.plan import STATES
 from jax_nvfp4.models._engine.sizes import Call, Span
 from jax_nvfp4.models._network import Flat, Network
@@ -39,11 +40,13 @@ def logprobs(network: Network, tokens: Tokens) -> jax.Array:
 
 
 @jax.jit
+@per_device
 def _logits(weights: Flat[Weights], x: jax.Array) -> jax.Array:
     return _decoder.logits(weights.tree(), x)
 
 
 @jax.jit
+@per_device
 def _logprobs(weights: Flat[Weights], x: jax.Array, targets: jax.Array) -> jax.Array:
     return _decoder.logprobs(_decoder.logits(weights.tree(), x), targets)
 
