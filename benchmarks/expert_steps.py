@@ -20,7 +20,9 @@ from with_jax import read_rate
 import jax_nvfp4
 from jax_nvfp4 import DeltaState, QuantizedWeight, models
 from jax_nvfp4.models import _decoder
-from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._engine import programs
+from jax_nvfp4.models._engine.loop import GPU_STEPS, Loop
+from jax_nvfp4.models._engine.request import Request
 from jax_nvfp4.models._mixers import DELTA_HEAD_DIM, DELTA_TAPS
 from jax_nvfp4.models._weights import Attention, DeltaNet, Mlp
 
@@ -39,27 +41,27 @@ def _noise(like: jax.Array) -> jax.Array:
     return jax.random.normal(jax.random.key(0, impl="rbg"), like.shape).astype(like.dtype)
 
 
-def after_prompts(
-    model: models.Model, shape: Shape, sequences: int
-) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
+def after_prompts(model: models.Model, shape: Shape, sequences: int) -> tuple[Loop, list[Request]]:
     """As after the prompts, but with random keys and values. It is the same at every call."""
-    batch, state, request = mid_decode(model, shape, sequences)
-    cache = [own if isinstance(own, DeltaState) else tuple(map(_noise, own)) for own in state.cache]
-    return batch, state._replace(cache=cache), request
+    loop, requests = mid_decode(model, shape, sequences)
+    loop.runner.cache = [own if isinstance(own, DeltaState) else tuple(map(_noise, own)) for own in loop.runner.cache]
+    return loop, requests
 
 
-def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[float, np.ndarray]:
+def timed_steps(model: models.Model, shape: Shape, sequences: int) -> tuple[float, list[list[int]]]:
     """A step's milliseconds in `generate`'s loop, from its tokens' arrival after the first few; and all the tokens."""
-    batch, state, request = after_prompts(model, shape, sequences)
-    steps = [(time.perf_counter(), tokens) for tokens, _ in batch.decode(state, request, shape.steps)]
-    arrivals, tokens = zip(*steps, strict=True)
-    steady = arrivals[_batch.GPU_STEPS :]
-    return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3, np.array(tokens)[:, :sequences]
+    loop, requests = after_prompts(model, shape, sequences)
+    arrivals: list[float] = []
+    while loop.busy:
+        loop.step()
+        arrivals += [time.perf_counter()] * (len(requests[0].tokens) - len(arrivals))
+    steady = arrivals[GPU_STEPS:]
+    return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3, [request.tokens for request in requests]
 
 
-def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: np.ndarray) -> np.ndarray:
+def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: list[list[int]]) -> np.ndarray:
     """The routed ids of the steps that gave `tokens`, [steps, layers, sequences, top_k]. It takes those steps again."""
-    batch, state, request = after_prompts(model, shape, sequences)
+    loop, requests = after_prompts(model, shape, sequences)
     chosen: list[np.ndarray] = []
 
     def route(*arguments: Any, **options: Any) -> Any:
@@ -67,15 +69,16 @@ def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: np
         jax.debug.callback(lambda ids: chosen.append(np.array(ids)[:sequences, 0, : shape.top_k]), ids, ordered=True)
         return ids, gates
 
-    step = jax.jit(lambda *arguments: _batch.advance.__wrapped__(*arguments, 1), donate_argnums=1)
-    with mock.patch.object(_decoder, "route", route):
-        for expected in tokens:
-            state, _ = step(batch.weights, state, batch.rope, request)
-            # The reference's sums depend on its program, so on the CPU a near tie may go another way.
-            if jax.default_backend() == "gpu" and not np.array_equal(np.asarray(state.tokens)[:sequences], expected):
-                raise RuntimeError("the steps gave other tokens when they were taken again")
+    decode = programs.decode.__wrapped__
+    traced_anew = jax.jit(lambda *arguments: decode(*arguments), donate_argnums=(1, 2), static_argnums=(5, 6))
+    with mock.patch.object(_decoder, "route", route), mock.patch.object(programs, "decode", traced_anew):
+        while loop.busy:
+            loop.step()
     jax.effects_barrier()
-    return np.reshape(chosen, (len(tokens), shape.layers, sequences, shape.top_k))
+    # The reference's sums depend on its program, so on the CPU a near tie may go another way.
+    if jax.default_backend() == "gpu" and [request.tokens for request in requests] != tokens:
+        raise RuntimeError("the steps gave other tokens when they were taken again")
+    return np.reshape(chosen, (shape.steps, shape.layers, sequences, shape.top_k))
 
 
 def _file_bytes(tree: Any) -> float:
@@ -120,7 +123,7 @@ def step_bytes(model: models.Model, shape: Shape, sequences: int, distinct: floa
 
 def measure_steps(model: models.Model, shape: Shape, sequences: int, bytes_per_us: float) -> dict[str, float]:
     milliseconds, tokens = timed_steps(model, shape, sequences)
-    timed = np.arange(_batch.GPU_STEPS + 1, shape.steps)
+    timed = np.arange(GPU_STEPS + 1, shape.steps)
     ids = chosen_experts(model, shape, sequences, tokens)[timed]
     distinct = np.mean([len(np.unique(layer)) for step in ids for layer in step])
     size = step_bytes(model, shape, sequences, distinct, context=shape.context + timed.mean())

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,11 @@ from model_files import QWEN3_8B, Shape, write_checkpoint
 
 from jax_nvfp4 import models
 from jax_nvfp4.models import _decoder
-from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._engine import generate, programs
+from jax_nvfp4.models._engine.engine import new_request
+from jax_nvfp4.models._engine.loop import GPU_STEPS, Loop, steps_per_call
+from jax_nvfp4.models._engine.request import Request
+from jax_nvfp4.models._engine.settings import Settings
 
 PARTS = ("decode", "prefill", "memory", "kernels", "bf16")
 BATCHES = (1, 8, 64)
@@ -40,7 +45,7 @@ def prompts(shape: Shape, sequences: int) -> list[list[int]]:
     return np.random.default_rng(1).integers(shape.vocabulary, size=(sequences, shape.context)).tolist()
 
 
-def step_ms(model: models.Model, shape: Shape, sequences: int) -> float:
+def step_ms(model: models.Model, shape: Shape, sequences: int, **settings: Any) -> float:
     """From the arrival of `generate`'s tokens, after the first few."""
     arrivals = []
 
@@ -48,8 +53,8 @@ def step_ms(model: models.Model, shape: Shape, sequences: int) -> float:
         if sequence == 0:
             arrivals.append(time.perf_counter())
 
-    model.generate(prompts(shape, sequences), shape.steps, on_token=arrived)
-    steady = arrivals[_batch.GPU_STEPS :]
+    model.generate(prompts(shape, sequences), shape.steps, **settings, on_token=arrived)
+    steady = arrivals[GPU_STEPS:]
     return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3
 
 
@@ -59,27 +64,39 @@ def prefill_ms(model: models.Model, shape: Shape) -> float:
     return statistics.median([seconds(lambda: model.generate(prompt, 1)) for _ in range(6)][1:]) * 1e3
 
 
-def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[_batch.Batch, _batch.State, _batch.Request]:
-    """What `generate` holds after the prompts, but with a cache of zeros."""
-    batch = model._batch([shape.context + shape.steps - 1] * sequences)
-    state, request = batch.start([np.array([i % shape.vocabulary]) for i in range(sequences)], 0.0, 1.0, 0)
-    positions = jnp.where(state.positions < 0, state.positions, shape.context - 1)  # of each prompt's last token
-    return batch, state._replace(positions=positions), request
+def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[Loop, list[Request]]:
+    """`generate`'s loop after the prompts, which are not read: its cache is of zeros."""
+    settings = Settings(shape.steps, temperature=0, top_k=None, top_p=1, min_p=0, seed=0)
+    requests = [
+        new_request(model._network, "benchmark", "a prompt", one, settings) for one in prompts(shape, sequences)
+    ]
+    loop = generate.start(model._network, requests, draft=None)
+    with mock.patch.object(loop.runner, "run", return_value=None):
+        while loop.scheduler.waiting or any(one.unread for one in loop.scheduler.running.values()):
+            if loop.dispatch().rows:
+                raise RuntimeError(f"the GPU has no room for {sequences} sequences")
+    return loop, requests
+
+
+def take_steps(loop: Loop, request: Request, steps: int) -> None:
+    """At least so many. The next call is left running."""
+    last = len(request.tokens) + steps
+    while len(request.tokens) < last:
+        loop.step()
 
 
 def compile_seconds(model: models.Model, shape: Shape) -> float:
     """The first steps of one sequence: tracing, lowering, compiling and running both of their programs."""
-    batch, state, request = mid_decode(model, shape, 1)
-    return seconds(lambda: list(batch.decode(state, request, 1 + _batch.steps_per_call())))
+    loop, [request] = mid_decode(model, shape, 1)
+    return seconds(lambda: take_steps(loop, request, 1 + steps_per_call()))
 
 
 def memory_ratio(model: models.Model, shape: Shape, sequences: int, others: int) -> float:
     """All that is allocated between steps, plus a step's temporaries, over the weights and the cache."""
-    batch, state, request = mid_decode(model, shape, sequences)
-    needed = sum(leaf.nbytes for leaf in jax.tree.leaves((batch.weights, state.cache)))
-    arguments = batch.weights, state, batch.rope, request, _batch.steps_per_call()
-    sizes = _batch.advance.lower(*arguments).compile().memory_analysis()
-    state, _ = jax.block_until_ready(_batch.advance(*arguments))
+    loop, _ = mid_decode(model, shape, sequences)
+    needed = sum(leaf.nbytes for leaf in jax.tree.leaves((model._network.weights, loop.runner.cache)))
+    loop.step()  # the first goes alone
+    sizes = programs.decode.lower(*loop.runner.decode_arguments(loop.scheduler.plan())).compile().memory_analysis()
     within = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return (allocated() - others + within) / needed
 
@@ -89,18 +106,19 @@ def allocated() -> int:
     return counters["bytes_in_use"] if counters else sum(array.nbytes for array in jax.live_arrays())
 
 
-def kernel_us(model: models.Model, shape: Shape, sequences: int, steps: int = 9) -> dict[str, float]:
+def kernel_us(model: models.Model, shape: Shape, sequences: int) -> dict[str, float]:
     """A step's microseconds by kernel. Kernels overlap, so each answers for the time since the last one ended.
 
     Gaps are left out, since the profiler turns CUDA graphs off and makes the host slow."""
-    batch, state, request = mid_decode(model, shape, sequences)
-    for count in (1, _batch.steps_per_call()):
-        state, _ = jax.block_until_ready(_batch.advance(batch.weights, state, batch.rope, request, count))
+    loop, requests = mid_decode(model, shape, sequences)
+    take_steps(loop, requests[0], 1 + steps_per_call())  # which compiles
+    jax.block_until_ready(loop.runner.cache)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            list(batch.decode(state, request, steps))
+            steps = loop.dispatch().pace.rounds
+            jax.block_until_ready(loop.runner.cache)
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     plane, line = ("/device:GPU", "Stream") if jax.default_backend() == "gpu" else ("/host:CPU", "tf_XLA")
     lines = [one for each in profile.planes if each.name.startswith(plane) for one in each.lines]

@@ -252,6 +252,21 @@ def _model(figures: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _engine(figures: dict[str, Any]) -> Iterator[str]:
+    yield "## The engine"
+    yield (
+        "Qwen3-8B's shape in NVFP4, with an FP8 cache. The rollouts are 8 samples each of 32 prompts of 512 tokens, "
+        "with 250 new tokens on average, prefill included. The steps have 1,024 tokens of context."
+    )
+    rows = [
+        ["Rollouts, tokens a second", figures["rollout_tokens_per_s"]],
+        ["A step of 64 with top-p, over a greedy one", figures["top_p_over_greedy"]],
+        ["A step of 33, over one of 32", figures["33_over_32"]],
+        ["A step of one sequence that checks 3 drafts, over a plain one", figures["drafts_over_plain"]],
+    ]
+    yield _table(["", "Ours"], rows)
+
+
 def _expert_steps(figures: dict[str, Any]) -> Iterator[str]:
     yield "## Models with experts"
     yield (
@@ -281,7 +296,7 @@ def _expert_load(figures: dict[str, Any]) -> Iterator[str]:
     yield _table(list(columns.values()), [_figures(figures, *columns)])
 
 
-MODEL_SECTIONS = {"model": _model, "expert-steps": _expert_steps, "expert-load": _expert_load}
+MODEL_SECTIONS = {"model": _model, "engine": _engine, "expert-steps": _expert_steps, "expert-load": _expert_load}
 SECTIONS = {
     "nvfp4": _nvfp4,
     "odd": lambda rows: ["## NVFP4 in odd shapes", _beside_the_floor(rows)],

@@ -33,7 +33,12 @@ from jax_nvfp4._base import extension, gpus
 HUMMINGS = ("humming", "humming_mma")
 TORCH_PEERS = (*HUMMINGS, "cublas", "cudnn", "fla_recurrent", "fla_chunked")
 PEERS = (*TORCH_PEERS, "jax", "matmul", "ours_99kb")
-SCRIPTS = {"model": "model.py", "expert-steps": "expert_steps.py", "expert-load": "expert_load.py"}  # by their suites
+SCRIPTS = {  # by their suites
+    "model": "model.py",
+    "engine": "engine.py",
+    "expert-steps": "expert_steps.py",
+    "expert-load": "expert_load.py",
+}
 Compiled = dict[tuple[Cell, str], Future[Callable[[], Program]]]
 
 

@@ -18,7 +18,7 @@ from jax_nvfp4.models._commands import generate, perplexity, quantize
 from jax_nvfp4.models._load import QUANTIZE_FORMATS
 
 # Flags whose abbreviations worked in a release, down to the one given here, before newer flags began the same way.
-_ABBREVIATED = {"generate": {"--quantize": "--q", "--raw": "--r"}}
+_ABBREVIATED = {"generate": {"--quantize": "--q", "--raw": "--r", "--max-new-tokens": "--m", "--top-p": "--top"}}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -104,7 +104,11 @@ def _add_sampling(command: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=1024, metavar="N", help="of an answer; default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the most likely token")
     add("--top-p", type=float, default=1.0, metavar="P", help="with --temperature: among the likeliest that sum to P")
+    add("--top-k", type=int, metavar="K", help="with --temperature: among the K likeliest")
+    add("--min-p", type=float, default=0.0, metavar="P", help="with --temperature: at least P times the likeliest")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end an answer before this text; may be repeated")
+    add("--draft", metavar="HOW", help="guess tokens ahead, which changes no result: lookup, mtp or a smaller MODEL")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -26,7 +26,7 @@ from vocabularies import (
 
 import jax_nvfp4
 from jax_nvfp4 import models
-from jax_nvfp4.models._commands import inputs
+from jax_nvfp4.models._commands import generate, inputs
 
 
 @pytest.fixture
@@ -35,20 +35,24 @@ def folder(tmp_path):
 
 
 class Scripted:
-    """In a model's place, it gives each call of `generate` the next of these answers. None in one is a Ctrl-C."""
+    """In the engine's place, it gives each request the next of these answers. None in one is a Ctrl-C."""
 
     def __init__(self, monkeypatch, *answers):
         self.answers, self.prompts = list(answers), []
-        monkeypatch.setattr(inputs, "load_model", lambda *_: self)
+        monkeypatch.setattr(inputs, "load_model", lambda *_: None)
+        monkeypatch.setattr(generate, "Engine", lambda *_, **__: self)
 
-    def generate(self, prompts, *, end_tokens, on_token, **_):
-        self.prompts += prompts
-        for token in self.answers.pop(0):
-            if token is None:
-                raise KeyboardInterrupt
-            on_token(0, token)
-            if token in end_tokens:
-                break
+    def submit(self, prompt, *, end_tokens, **_):
+        self.prompts.append(prompt)
+        self.left, self.ends = list(self.answers.pop(0)), end_tokens
+        self.request = mock.Mock(tokens=[], finish_reason=None, error=None)
+        return self.request
+
+    def step(self):
+        if (token := self.left.pop(0)) is None:
+            raise KeyboardInterrupt
+        self.request.tokens.append(token)
+        self.request.finish_reason = "stop" if token in self.ends else None if self.left else "length"
 
 
 def feed(monkeypatch, data, *, terminal=False):
@@ -109,11 +113,33 @@ def test_a_prompt_from_standard_input(folder, capsys, monkeypatch):
         assert f"standard input {message}" in run(capsys, "generate", folder, "-", "--raw")[2]
 
 
-def test_top_p_alone_gets_one_warning(folder, capsys):
+@pytest.mark.parametrize(("flag", "value"), [("--top-k", 2), ("--min-p", 0.1), ("--top-p", 0.9)])
+def test_a_filter_alone_gets_one_warning(folder, capsys, flag, value):
     arguments = ["generate", folder, "w10 w11", "--max-new-tokens", 6]
-    status, out, err = run(capsys, *arguments, "--top-p", 0.9)
+    status, out, err = run(capsys, *arguments, flag, value)
     assert (status, out) == run(capsys, *arguments)[:2]
-    assert err.count("warning") == 1 and "add --temperature 1" in err
+    assert err.count("warning") == 1 and f"{flag} does nothing at temperature 0; add --temperature 1" in err
+
+
+def test_the_sampling_flags_and_a_draft_reach_the_engine(folder, capsys):
+    arguments = ["generate", folder, "w10 w11", "--max-new-tokens", 6]
+    greedy = run(capsys, *arguments)[:2]
+    assert run(capsys, *arguments, "--temperature", 9)[:2] != greedy
+    for flags in (["--top-k", 1], ["--min-p", 1]):
+        assert run(capsys, *arguments, "--temperature", 9, *flags)[:2] == greedy
+    assert "MTP" in run(capsys, *arguments, "--draft", "mtp")[2]
+    assert "must share a tokenizer" in run(capsys, *arguments, "--draft", DATA / "qwen3_ct")[2]
+
+
+@pytest.mark.parametrize(
+    ("stops", "want", "left"),
+    [(["w22"], "w20 w21 ", 2), (["w24", "1 w2"], "w20 w2", 2), (["w21 w23", "w24 w25"], "w20 w21 w22 w23 w24", 0)],
+)
+def test_an_answer_ends_before_a_stop_string(folder, capsys, monkeypatch, stops, want, left):
+    model = Scripted(monkeypatch, range(20, 25))
+    _, out, err = run(capsys, "generate", folder, "w10", *(f"--stop={stop}" for stop in stops))
+    assert (out, len(model.left), "stopped by" in err) == (want + "\n", left, not left)
+    model.request.cancel.assert_called_once()
 
 
 def test_chat_remembers_its_turns(folder, capsys, monkeypatch):
@@ -177,6 +203,9 @@ def test_kl_needs_one_vocabulary(folder, capsys):
         (["generate", "MODEL"], "required: PROMPT"),
         (["generate", "MODEL", "w1", "--max-new-tokens", "many"], "invalid int value"),
         (["generate", "MODEL", "w1", "--top-p", "2"], "top_p is 2.0"),
+        (["chat", "MODEL", "--top-k", "0"], "top_k is 0"),
+        (["generate", "MODEL", "w1", "--stop", ""], "--stop is empty"),
+        (["generate", "MODEL", "w1", "--draft", "lokup"], "lokup"),
         (["generate", "MODEL", "w9 " * 600], "the prompt has 603 tokens; this model takes 1 to 511"),
         (["generate", "MODEL", "\udcff"], "not valid UTF-8"),
         (["generate", "MODEL", "w1", "--tokenizer", DATA / "qwen3_ct" / "config.json"], "cannot be read as"),

@@ -1,6 +1,5 @@
 """Whole models against their producers' logits, generation, and the equality of sampling and scoring."""
 
-import contextlib
 import functools
 from pathlib import Path
 
@@ -15,8 +14,10 @@ from safetensors.numpy import load_file
 
 from jax_nvfp4 import models
 from jax_nvfp4.models import _decoder
-from jax_nvfp4.models._engine import batch as _batch
-from jax_nvfp4.models._engine import sampling
+from jax_nvfp4.models._engine import generate, loop, programs
+from jax_nvfp4.models._engine.engine import new_request
+from jax_nvfp4.models._engine.plan import Pace
+from jax_nvfp4.models._engine.settings import Settings
 
 DATA = Path(__file__).parent / "data"
 FOLDERS = ["qwen3_modelopt", "qwen3_ct", "qwen3_modelopt_mixed", "qwen3_ct_mixed", "qwen3_modelopt_awq"]
@@ -65,7 +66,7 @@ def test_a_declared_fp8_cache_has_the_checkpoints_scales(name):
 
 @pytest.mark.slow
 def test_logprobs_are_those_of_the_logits_over_several_calls(monkeypatch):
-    monkeypatch.setattr("jax_nvfp4.models._model._SCORED_AT_ONCE", 900)
+    monkeypatch.setattr("jax_nvfp4.models._engine.scoring._SCORED_AT_ONCE", 900)
     model, tokens = load("qwen3_ct"), np.array(prompts(*[300] * 4))
     logits = np.asarray(model.logits(tokens), "f8")
     want = np.take_along_axis(logits[:, :-1], tokens[:, 1:, None], -1)[..., 0] - np.logaddexp.reduce(logits, -1)[:, :-1]
@@ -93,6 +94,7 @@ def test_each_sequence_stops_at_its_own_end():
     want = [row[: row.index(end) + 1] if end in row else row for row in free]
     assert out.tokens == want and len({len(row) for row in want}) > 1
     assert [len(row) for row in out.logprobs] == [len(row) for row in want]
+    assert out.finish_reasons == ["stop" if end in row else "length" for row in want]
     assert [[token for i, token in seen if i == row] for row in range(3)] == want
 
 
@@ -100,51 +102,16 @@ def test_each_sequence_stops_at_its_own_end():
 def test_several_steps_in_a_call_give_the_same_tokens(monkeypatch):
     model, given, results = load("qwen3_ct"), prompts(5, 9, 20), []
     for count in (1, 4):
-        monkeypatch.setattr(_batch, "steps_per_call", lambda count=count: count)
+        monkeypatch.setattr(loop, "steps_per_call", lambda count=count: count)
         results.append(model.generate(given, 11, temperature=1.0, end_tokens=()))
     assert results[0].tokens == results[1].tokens and len(results[1].tokens[0]) == 11
     np.testing.assert_allclose(results[0].logprobs, results[1].logprobs, atol=0.1)
 
 
-class Watched:
-    """A step's result, which knows whether a copy of it to the host may still be under way."""
-
-    def __init__(self, result):
-        self.result, self.copying = result, False
-
-    def copy_to_host_async(self):
-        self.copying = True
-
-    def __array__(self, dtype=None, copy=None):
-        self.copying = False
-        return np.asarray(self.result)
-
-
-@pytest.mark.parametrize("error", [None, KeyboardInterrupt, BrokenPipeError])
-def test_an_early_stop_leaves_no_copy_under_way(monkeypatch, error):
-    """One that ended as Python exits would abort the process."""
-    model, given, advance, results, seen = load("qwen3_ct"), prompts(5), _batch.advance, [], []
-    [tokens] = model.generate(given, 40, temperature=2.0, end_tokens=()).tokens
-
-    def watched(*arguments):
-        state, result = advance(*arguments)
-        results.append(Watched(result))
-        return state, results[-1]
-
-    def on_token(_, token):
-        seen.append(token)
-        if error and len(seen) == 2:
-            raise error
-
-    monkeypatch.setattr(_batch, "advance", watched)
-    with pytest.raises(error) if error else contextlib.nullcontext() as caught:  # noqa: F841, it keeps the frames alive
-        model.generate(given, 40, temperature=2.0, end_tokens=[tokens[1]], on_token=on_token)
-    assert seen == tokens[:2] and len(results) == 3 and not any(result.copying for result in results)
-
-
 def test_generation_stops_at_the_end_of_the_context():
     model = load("qwen3_ct")
-    assert [len(row) for row in model.generate(prompts(509, 4), 6, end_tokens=()).tokens] == [3, 6]
+    out = model.generate(prompts(509, 4), 6, end_tokens=())
+    assert [len(row) for row in out.tokens] == [3, 6] and out.finish_reasons == ["context", "length"]
     assert model.generate(prompts(3), 0).tokens == [[]] and model.generate([]).tokens == []
 
 
@@ -165,20 +132,41 @@ def test_settings_may_be_scalars_of_jax_and_numpy():
     assert out.tokens[0] == free[: free.index(free[4]) + 1]
 
 
-def test_top_p_without_a_temperature_warns_and_stays_greedy():
+def test_a_prompt_with_its_own_seed_keeps_its_samples_in_any_company():
+    model, (one, other) = load("qwen3_ct"), prompts(7, 9)
+    sample = functools.partial(model.generate, temperature=1.5, end_tokens=())
+    first = sample([one, other], [8, 3], n=2, seed=[5, 6]).tokens
+    assert [len(row) for row in first] == [8, 8, 3, 3] and first[0] != first[1]
+    assert sample([other, one], [3, 8], n=2, seed=np.array([6, 5])).tokens == first[2:] + first[:2]
+    assert sample([other, one, one], 8, seed=[1, 5, 5]).tokens[1:] == [first[0]] * 2
+
+
+def test_each_prompt_has_its_own_filters():
+    model, given = load("qwen3_ct"), prompts(7) * 4
+    [greedy, *_] = model.generate(given, 8, end_tokens=()).tokens
+    filters = {"top_k": [1, None, None, 10**6], "top_p": [1, 1e-300, 1, 1], "min_p": [0, 0, 1, 0]}
+    tokens = model.generate(given, 8, temperature=9.0, **filters, end_tokens=()).tokens
+    assert [row == greedy for row in tokens] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("name", ["top_k", "min_p", "top_p"])
+def test_a_filter_without_a_temperature_warns_and_stays_greedy(name):
     model, given = load("qwen3_ct"), prompts(7) * 3
-    with pytest.warns(UserWarning, match="top_p does nothing at temperature 0"):
-        assert model.generate(given, 4, top_p=0.9).tokens == model.generate(given, 4).tokens
+    with pytest.warns(UserWarning, match=f"{name} does nothing at temperature 0"):
+        out = model.generate(given, 4, **{name: 2 if name == "top_k" else 0.9})
+    assert out.tokens == model.generate(given, 4).tokens
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "weights"),
-    [(1, None, [1, 5, 1, 3]), (0.5, None, [1, 25, 1, 9]), (1, 0.7, [0, 5, 0, 3]), (0.5, 0.6, [0, 1, 0, 0])],
-)
-def test_draws_have_the_right_frequencies(temperature, top_p, weights):
-    logits = jnp.tile(jnp.log(jnp.array([1.0, 5, 1, 3])), (20_000, 1))
-    drawn = jax.jit(sampling.choose)(logits, jnp.zeros(20_000, "i4"), jax.random.key(0), temperature, top_p)
-    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, np.divide(weights, sum(weights)), rtol=0.15)
+def test_the_top_logprobs_are_the_likeliest_in_order():
+    model, given = load("qwen3_ct"), prompts(7)
+    out = model.generate(given, 4, top_logprobs=3, end_tokens=())
+    logits = np.asarray(model.logits([given[0] + out.tokens[0]]), "f8")[0, 6:-1]
+    want = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    for top, token, logprob, row in zip(out.top_logprobs[0], out.tokens[0], out.logprobs[0], want, strict=True):
+        assert next(iter(top.items())) == (token, logprob)
+        np.testing.assert_allclose(list(top.values()), np.sort(row)[:-4:-1], atol=0.05)
+        np.testing.assert_allclose(list(top.values()), row[list(top)], atol=0.05)
+    assert model.generate(given, 4).top_logprobs == [[]]
 
 
 def test_new_lengths_compile_nothing():
@@ -199,23 +187,31 @@ def test_new_lengths_compile_nothing():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
-def step_arguments(model):
-    batch = model._batch([20] * 3)
-    state, request = batch.start([np.array([1])] * 3, 0.0, 1.0, 0)
-    return batch.weights, state, batch.rope, request
+def step_arguments(model, draft=None, temperature=0):
+    """The arrays that `one_step` takes, for three sequences."""
+    settings = Settings(20, temperature, top_k=None, top_p=1, min_p=0, seed=0)
+    running = generate.start(model._network, [new_request(model._network, "", "", [1], settings) for _ in "abc"], draft)
+    plan = running.scheduler.plan()
+    running.resize()
+    return running.runner.decode_arguments(plan)[:5]
+
+
+def one_step(*arguments):
+    """`programs.decode`, traced anew."""
+    return programs.decode.__wrapped__(*arguments, Pace(rounds=1, drafts=0), 0)
 
 
 def test_a_step_updates_the_cache_in_place():
     arguments = step_arguments(load("qwen3_ct"))
-    _batch.advance(*arguments, 1)
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments[1].cache))
+    programs.decode(*arguments, Pace(rounds=1, drafts=0), 0)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments[1]))
 
 
 @pytest.mark.parametrize("name", ["qwen3_modelopt", "qwen3_ct_mixed", "qwen3_Q4_K_M"])
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
     monkeypatch.setattr(_decoder, "LAYERS_PER_CALL", layers)
-    calls = oracle.cuda_calls(lambda *arguments: _batch.advance.__wrapped__(*arguments, 1), *step_arguments(load(name)))
+    calls = oracle.cuda_calls(one_step, *step_arguments(load(name)))
     assert calls == ["chain"] * (2 // layers) + ["matmul", "logsumexp"]
 
 
@@ -242,6 +238,13 @@ def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
         (lambda model: model.generate([[1]], end_tokens=["</s>"]), "end_tokens holds '</s>'"),
         (lambda model: model.generate([[1]], end_tokens=[2.5]), "end_tokens holds 2.5"),
         (lambda model: model.generate([[1]], on_token=[]), "on_token is"),
+        (lambda model: model.generate([[1]] * 3, seed=[1, 2]), "seed has 2 values; .* each of the 3 prompts"),
+        (lambda model: model.generate([[1]] * 2, top_k=[1, 0]), r"top_k\[1\] is 0; it must be an integer from 1"),
+        (lambda model: model.generate([[1]], min_p=1.5), "min_p is 1.5"),
+        (lambda model: model.generate([[1]], n=0), "n is 0"),
+        (lambda model: model.generate([[1]], top_logprobs=129), "from 0 to 128"),
+        (lambda model: model.generate([[1]], draft="ngram"), "draft is 'ngram'; it must be 'lookup', 'mtp'"),
+        (lambda model: model.generate([[1]], draft=load("qwen2_bf16")), "a vocabulary of 96 tokens"),
         (lambda model: model.logits([1, 2]), r"has shape \(2,\); it must be \[sequences, length\]"),
         (lambda model: model.logits([[1, 2], [3]]), "rows of different lengths"),
         (lambda model: model.logprobs([[1, -1]]), "holds -1"),

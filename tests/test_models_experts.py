@@ -14,13 +14,12 @@ from checkpoints import BF16, DATA, read, write, write_gguf
 from edited import ABSENT, write_config
 from mixtures import EXPERTS, fuse
 from oracle import bits, relative_error
-from test_models import scored, step_arguments
+from test_models import one_step, scored, step_arguments
 from vocabularies import run
 
 import jax_nvfp4
 from jax_nvfp4 import models
 from jax_nvfp4.models import _config, _decoder, _quantize
-from jax_nvfp4.models._engine import batch as _batch
 from jax_nvfp4.models._weights import Mlp
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
@@ -128,7 +127,7 @@ def equations(jaxpr):
 
 @pytest.mark.parametrize("name", [QWEN, GPT_OSS, GPT_OSS_GGUF])
 def test_the_layers_of_a_step_are_one_chain_with_nothing_of_xlas_between(name):
-    step = jax.make_jaxpr(lambda *arguments: _batch.advance.__wrapped__(*arguments, 1))(*step_arguments(load(name)))
+    step = jax.make_jaxpr(one_step)(*step_arguments(load(name)))
     [chain] = [equation for equation in equations(step.jaxpr) if "chain" in equation.primitive.name]
     names = [equation.primitive.name.removeprefix("jax_nvfp4_") for equation in chain.params["body"].eqns]
     attention, mlp = ["fused_qkv", "paged_attention", "reshape", "matmul"], ["rms_norm", "matmul", "route"]

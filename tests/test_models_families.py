@@ -11,7 +11,7 @@ import pytest
 from checkpoints import BF16, DATA, read, rows, write
 from edited import ABSENT
 from oracle import bits, relative_error
-from test_models import scored, step_arguments
+from test_models import one_step, scored, step_arguments
 from test_models_experts import TOLERANCE, assert_same, changed, edited_gguf, equations, expected, layers, load, without
 from vocabularies import run, sentencepiece_folder
 
@@ -19,7 +19,7 @@ import jax_nvfp4
 from jax_nvfp4 import models
 from jax_nvfp4._weight.convert import from_dense
 from jax_nvfp4.models import _config, _quantize, _read_layer
-from jax_nvfp4.models._engine import batch as _batch
+from jax_nvfp4.models._engine import sizes
 from jax_nvfp4.models._weights import Mlp, Router
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")  # so vision and MTP must be skipped without a word
@@ -75,7 +75,9 @@ def test_what_gemmas_logits_hardly_show(name):
     np.testing.assert_allclose(full, 1e6 ** (-np.arange(256) / 256) * (np.arange(256) < 64), rtol=1e-12, atol=1e-29)
     weights = model._network.weights.tree()
     assert weights.embedding._packed is weights.head._packed
-    np.testing.assert_allclose(weights.embedding._scale, weights.head._scale * model._network.config.hidden**0.5, rtol=1e-6)
+    np.testing.assert_allclose(
+        weights.embedding._scale, weights.head._scale * model._network.config.hidden**0.5, rtol=1e-6
+    )
 
 
 def test_gelu_has_the_tanh_form(implementation):
@@ -104,10 +106,6 @@ CHAINS = {
     QWEN_MOE: f"matmul {DELTA} {EXPERTS} {EXPERTS} {GATED} {EXPERTS} {EXPERTS}",
     QWEN_GGUF: f"{DELTA} {EXPERTS} {GATED} {EXPERTS}",
 }
-
-
-def one_step(*arguments):
-    return _batch.advance.__wrapped__(*arguments, 1)
 
 
 @pytest.mark.parametrize("name", CHAINS)
@@ -141,41 +139,20 @@ def test_sampling_equals_scoring_bit_for_bit(name, kv_dtype):
 
 
 def test_no_call_of_prefill_has_a_recurrent_sequence_in_two_rows():
-    pieces = [_batch.Piece(i, 128 * j) for i, count in enumerate([1, 1, 10, 2, 1]) for j in range(count)]
+    spans = [sizes.Span(i, 0, 128 * count) for i, count in enumerate([1, 1, 10, 2, 1])]
 
-    def sequences(is_recurrent):
-        return ["".join(str(piece.sequence) for piece in call) for call in _batch._calls(pieces, is_recurrent)]
+    def calls(is_recurrent):
+        made = list(sizes.prefill_calls(spans, is_recurrent))
+        assert {call.shape for call in made} <= sizes.prefill_shapes(is_recurrent)
+        return [("".join(str(span.owner) for span in call.spans), call.shape[1]) for call in made]
 
-    assert sequences(True) == ["01", "22222222", "22", "33", "4"]
-    assert sequences(False) == ["01222222", "2222334"]
-
-
-@pytest.mark.slow
-def test_states_pass_from_piece_to_piece_and_to_the_steps_and_stay_apart(monkeypatch):
-    """The producer's 80 tokens, cut into pieces of 16, two to a call, beside other sequences and padding."""
-    monkeypatch.setattr(_batch, "PIECE", 16)
-    monkeypatch.setattr(_batch, "MOST_PIECES", 2)
-    model, want = load(QWEN), expected(QWEN)
-    tokens, lengths = want["tokens"], [12, 5, 59]
-    batch = model._batch([80, 6, 80])  # the second ends after two steps
-    state, request = batch.start([tokens[:length] for length in lengths], 0.0, 1.0, 0)
-    logprobs = want["logits"] - np.logaddexp.reduce(want["logits"], axis=-1, keepdims=True)
-    for step in range(8):
-        before, positions = np.array(state.cache[0].recurrent), np.array(state.positions)
-        assert (positions < 0).tolist() == [False, step >= 2, False, True]
-        state, result = _batch.advance(batch.weights, state._replace(tokens=tokens[positions]), batch.rope, request, 1)
-        [(chosen, scores)] = _batch._unpack(result)
-        live = positions >= 0
-        np.testing.assert_allclose(scores[live], logprobs[positions, chosen][live], atol=0.06)
-        np.testing.assert_allclose(scores[live], logprobs[positions].max(axis=-1)[live], atol=0.06)
-        np.testing.assert_array_equal(np.array(state.cache[0].recurrent)[~live], before[~live])
-    assert not before[3].any()
+    assert calls(True) == [("01", 128), ("2", 1024), ("2", 256), ("3", 256), ("4", 128)]
+    assert calls(False) == [("01222222", 128), ("2222334", 128)]
 
 
 def test_scoring_keeps_the_order_of_sequences_that_take_several_calls(monkeypatch):
-    for module in ("_engine.batch", "_model"):
-        monkeypatch.setattr(f"jax_nvfp4.models.{module}.PIECE", 16)
-    monkeypatch.setattr(_batch, "MOST_PIECES", 2)
+    monkeypatch.setattr(sizes, "PIECE", 16)
+    monkeypatch.setattr(sizes, "MOST_PIECES", 2)
     want = expected(QWEN)
     tokens = np.array([*prompts(60), want["tokens"][:60], *prompts(61, 60)[1:]])
     assert relative_error(load(QWEN).logits(tokens)[1], want["logits"][:60]) <= TOLERANCE

@@ -179,7 +179,9 @@ def with_scales(folder, scales):
     ],
 )
 def test_kv_scales_under_each_spelling(tmp_path, scales):
-    first, second = models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)._network.weights.tree().layers
+    first, second = (
+        models.load(with_scales(tmp_path, scales), kv_dtype=jnp.float8_e4m3fn)._network.weights.tree().layers
+    )
     want = np.ravel(list(scales.values()))
     assert (first.mixer.k_scale, first.mixer.v_scale, second.mixer.k_scale) == (want[0], want[-1], 1)
 

@@ -24,11 +24,10 @@ from edited import (
     write_model,
 )
 from oracle import bits, relative_error
-from test_models import scored, step_arguments
+from test_models import one_step, scored, step_arguments
 
 from jax_nvfp4 import models
 from jax_nvfp4.models import _config
-from jax_nvfp4.models._engine import batch
 
 WANT = read(EXPECTED)
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -265,9 +264,7 @@ def everything(folder, **options):
 
 
 def test_windows_biases_and_yarn_add_no_call_on_cuda(tmp_path):
-    calls = oracle.cuda_calls(
-        lambda *inputs: batch.advance.__wrapped__(*inputs, 1), *step_arguments(everything(tmp_path))
-    )
+    calls = oracle.cuda_calls(one_step, *step_arguments(everything(tmp_path)))
     assert calls == ["chain", "matmul", "logsumexp"]
 
 

@@ -44,7 +44,9 @@ def test_quantize_writes_what_loading_would_make(folder, capsys, format, options
     assert {file.name for file in out.iterdir()} == {"hf_quant_config.json", *(file.name for file in folder.iterdir())}
     settings = json.loads((out / "config.json").read_text())["quantization_config"]
     assert (settings["quant_method"], settings["quant_algo"]) == ("modelopt", algorithm)
-    written, direct = (model._network.weights.leaves for model in (models.load(out), models.load(folder, quantize=format)))
+    written, direct = (
+        model._network.weights.leaves for model in (models.load(out), models.load(folder, quantize=format))
+    )
     jax.tree.map(np.testing.assert_array_equal, written, direct)
 
     before, after = jax_nvfp4.load_weights(folder), jax_nvfp4.load_weights(out)

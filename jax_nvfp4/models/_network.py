@@ -50,7 +50,7 @@ class Network:
             raise ValueError("draft is 'mtp', but this model has no checkpoint to read an MTP head from")
         return Flat.of(self._read_mtp(self.weights.tree()))
 
-    def to_device(self, tree: Tree) -> Tree:
+    def to_device(self, tree: Any) -> Any:
         """Puts arrays of the host where the weights are."""
         return jax.device_put(tree)
 

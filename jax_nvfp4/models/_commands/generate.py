@@ -12,10 +12,15 @@ import jax
 
 from jax_nvfp4.models import _source
 from jax_nvfp4.models._commands import inputs
-from jax_nvfp4.models._engine.settings import check_settings
-from jax_nvfp4.models._model import Model
+from jax_nvfp4.models._engine.engine import Engine
+from jax_nvfp4.models._engine.settings import FILTERS_OFF, check_settings
+from jax_nvfp4.models._load import load
 from jax_nvfp4.models._text.load import load_tokenizer
+from jax_nvfp4.models._text.stop_strings import StopStrings
 from jax_nvfp4.models._text.tokenizer import TextStream
+
+_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
+_LIMITS = {"length": "--max-new-tokens", "context": "the context"}  # by a request's reason for ending
 
 
 class _Speaker:
@@ -23,21 +28,27 @@ class _Speaker:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._settings = check_settings(options.max_new_tokens, options.temperature, options.top_p, options.seed)
-        if self._settings.ignores_top_p:
-            warnings.warn("--top-p does nothing at temperature 0; add --temperature 1 to sample", stacklevel=1)
-            self._settings = self._settings._replace(top_p=1.0)
+        self._settings = {name: getattr(options, name) for name in _SETTINGS}
+        for name in check_settings(options.command, **self._settings).idle_filters:
+            flag = "--" + name.replace("_", "-")
+            warnings.warn(f"{flag} does nothing at temperature 0; add --temperature 1 to sample", stacklevel=1)
+            self._settings[name] = FILTERS_OFF[name]
+        if "" in options.stop:
+            raise ValueError("--stop is empty; it needs the text at which to stop")
         self._path, self._config = _source.find(options.model, options.revision)
         self.tokenizer = load_tokenizer(options.tokenizer or self._path)
         self._ends = {*self._config.end_tokens, *self.tokenizer.end_tokens}
         self.opening = [] if options.system is None else [{"role": "system", "content": options.system}]
         # Of the latest answer, even if it was interrupted:
-        self.tokens: list[int] = []
+        self.text = ""
+        self.cut_short_by: str | None = None
         self._times: list[float] = []  # when it was asked for, and when each token came
 
     @functools.cached_property
-    def model(self) -> Model:
-        return inputs.load_model(self._path, self._options)
+    def engine(self) -> Engine:
+        draft = self._options.draft
+        draft = draft if draft in (None, "lookup", "mtp") else load(draft)
+        return Engine(inputs.load_model(self._path, self._options), max_sequences=1, draft=draft)
 
     def check_length(self, what: str, prompt: list[int]) -> None:
         if not 0 < len(prompt) < self._config.context:
@@ -45,37 +56,40 @@ class _Speaker:
 
     def answer(self, prompt: list[int], stream: TextStream) -> None:
         """Prints the text that follows `prompt` as it arrives, and ends the line."""
-        model = self.model
-        self.tokens, self._times = [], [time.perf_counter()]
+        engine, stops = self.engine, StopStrings(self._options.stop)
+        self.text, self.cut_short_by, self._times = "", None, [time.perf_counter()]
+        request = engine.submit(prompt, **self._settings, end_tokens=self._ends)
 
-        def show(_: int, token: int) -> None:
-            self._times.append(time.perf_counter())
-            self.tokens.append(token)
-            if token not in self._ends:
-                print(stream.add(token), end="", flush=True)
+        def show(text: str) -> None:
+            self.text += text
+            print(text, end="", flush=True)
 
         try:
-            model.generate([prompt], **self._settings._asdict(), end_tokens=self._ends, on_token=show)
+            while request.finish_reason is None and not stops.found:
+                engine.step()
+                for token in request.tokens[len(self._times) - 1 :]:
+                    self._times.append(time.perf_counter())
+                    if token not in self._ends:
+                        show(stops.add(stream.add(token)))
         finally:
-            if self.tokens:
-                print(stream.flush(), flush=True)
-
-    def text(self) -> str:
-        return self.tokenizer.decode([token for token in self.tokens if token not in self._ends])
+            request.cancel()
+            if len(self._times) > 1:
+                show(stops.add(stream.flush()) + stops.flush())
+                print(flush=True)
+        if request.error is not None:
+            raise request.error
+        if request.tokens and not stops.found:
+            self.cut_short_by = _LIMITS.get(str(request.finish_reason))
 
     def speed(self) -> str:
         """Counted from the first token, so that compiling is left out."""
-        report, times = f"{len(self.tokens)} new on {jax.devices()[0].device_kind}", self._times
-        if self.tokens:
-            report += f"; the first after {times[1] - times[0]:.1f} s, compiling included"
-        if len(self.tokens) > 1:
-            report += f", then {(len(self.tokens) - 1) / (times[-1] - times[1]):.1f} tokens per second"
+        asked, *arrivals = self._times
+        report = f"{len(arrivals)} new on {jax.devices()[0].device_kind}"
+        if arrivals:
+            report += f"; the first after {arrivals[0] - asked:.1f} s, compiling included"
+        if len(arrivals) > 1:
+            report += f", then {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens per second"
         return report
-
-    def cut_short_by(self) -> str | None:
-        if not self.tokens or self.tokens[-1] in self._ends:
-            return None
-        return "--max-new-tokens" if len(self.tokens) == self._settings.max_new_tokens else "the context"
 
 
 def generate(options: argparse.Namespace) -> None:
@@ -92,17 +106,17 @@ def generate(options: argparse.Namespace) -> None:
 
     # Plain text goes on from the prompt, perhaps with a space. An answer is a text of its own.
     speaker.answer(prompt, TextStream(speaker.tokenizer, prompt if options.raw else ()))
-    ending = f"; stopped by {limit}" if (limit := speaker.cut_short_by()) else ""
+    ending = f"; stopped by {speaker.cut_short_by}" if speaker.cut_short_by else ""
     print(f"{len(prompt)} prompt tokens and {speaker.speed()}{ending}", file=sys.stderr)
 
 
 def chat(options: argparse.Namespace) -> None:
-    """Each line of standard input is a message. Every turn reads the whole conversation again."""
+    """Each line of standard input is a message. The engine still holds the earlier turns, and reads only the new."""
     speaker = _Speaker(options)
     messages = list(speaker.opening)
     # A template or weights that fail must do so before the user has typed anything.
     speaker.tokenizer.encode_chat([*messages, {"role": "user", "content": "Hello"}])
-    _ = speaker.model
+    _ = speaker.engine
 
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     for line in _typed_lines() if at_terminal else inputs.lines("-"):
@@ -119,12 +133,12 @@ def chat(options: argparse.Namespace) -> None:
             continue
         try:
             speaker.answer(prompt, TextStream(speaker.tokenizer))
-            if limit := speaker.cut_short_by():
-                print(f"(stopped by {limit})", file=sys.stderr)
+            if speaker.cut_short_by:
+                print(f"(stopped by {speaker.cut_short_by})", file=sys.stderr)
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
-        messages += [question, {"role": "assistant", "content": speaker.text()}]
+        messages += [question, {"role": "assistant", "content": speaker.text}]
 
 
 def _typed_lines() -> Iterator[str]:

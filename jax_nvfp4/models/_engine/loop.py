@@ -47,7 +47,7 @@ class Loop:
         self._start()
         self.longest = self.scheduler.capacity.longest(longest)  # that fits the cache
         if precompile:
-            self._resize()
+            self.resize()
             self.runner.compile_all(self.longest, steps_per_call())
 
     @property
@@ -115,12 +115,12 @@ class Loop:
 
     def dispatch(self) -> Plan:
         plan = self.scheduler.plan()
-        self._resize()
+        self.resize()
         if (results := self.runner.run(plan)) is not None:
             self._unread.append((plan, results))
         return plan
 
-    def _resize(self) -> None:
+    def resize(self) -> None:
         self.runner.resize({name: pool.size for name, pool in self.scheduler.capacity.pools.items()})
 
     def _leave(self, request: Request) -> None:

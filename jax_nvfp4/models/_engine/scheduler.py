@@ -10,13 +10,13 @@ the most that it could add, and one that has ended may keep its row for one call
 import collections
 import itertools
 
+from jax_nvfp4.models._engine import sizes
 from jax_nvfp4.models._engine.allocator import Allocator, Prefix
 from jax_nvfp4.models._engine.backoff import Backoff
 from jax_nvfp4.models._engine.capacity import Capacity
 from jax_nvfp4.models._engine.plan import MOST_END_TOKENS, STATES, Copy, Drawn, Pace, Plan, Read, Row
 from jax_nvfp4.models._engine.request import Request
 from jax_nvfp4.models._engine.sequence import Sequence
-from jax_nvfp4.models._engine.sizes import MOST_PIECES, PIECE
 
 
 class Scheduler:
@@ -170,7 +170,7 @@ class Scheduler:
 
     def _plan_read(self, plan: Plan, sequence: Sequence) -> None:
         start = sequence.stored
-        stop = start + min(sequence.unread, _spare_pieces(plan) * PIECE)
+        stop = start + min(sequence.unread, _spare_pieces(plan) * sizes.PIECE)
         if not self._extend(sequence, stop, may_preempt=False):
             return
         state, saved_states = -1, {}
@@ -190,7 +190,7 @@ class Scheduler:
 
 def _spare_pieces(plan: Plan) -> int:
     """A plan reads as much as one call of prefill takes, so that running decodes never wait for long."""
-    return MOST_PIECES - sum(len(range(read.start, read.stop, PIECE)) for read in plan.reads)
+    return sizes.MOST_PIECES - sum(len(range(read.start, read.stop, sizes.PIECE)) for read in plan.reads)
 
 
 def _writes_any(plan: Plan, blocks: dict[int, int]) -> bool:
