@@ -32,6 +32,7 @@ def choose(caller: str, draft: Any, network: Network) -> Draft | None:
                 f"{caller}: the draft has a vocabulary of {smaller.vocabulary} tokens, and the model one of "
                 f"{network.vocabulary}; they must share a tokenizer"
             )
+        smaller = smaller.as_draft_on(caller, network.mesh)
         cost = _cost(smaller.weights.tree(), network)
         return Draft(SmallerModel(smaller.weights), memory.entries(smaller, smaller.config.mixers), smaller, cost)
     if not isinstance(draft, str) or draft not in ("lookup", "mtp"):

@@ -99,7 +99,7 @@ class SmallerModel:
         self, cache: Cache, ropes: Ropes, tables: Tables, tokens: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, Cache]:
         weights = self.weights.tree()
-        known = jnp.clip(tokens, 0, weights.head.shape[1] - 1)  # the larger model's vocabulary may be padded further
+        known = jnp.clip(tokens, 0, weights.vocabulary - 1)  # the larger model's vocabulary may be padded further
         return _decoder.forward(weights, cache, ropes, tables, known, positions)
 
 

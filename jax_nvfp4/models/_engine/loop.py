@@ -41,7 +41,7 @@ class Loop:
         least_tokens = min(longest, cache_tokens or longest, USUAL_TOKENS)
         self.runner = Runner(network, draft, seats=max_sequences, least_rows=least_rows, least_tokens=least_tokens)
         self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
-        self._reads_first, self._precompile, self._budget = reads_first, precompile, memory.budget()
+        self._reads_first, self._precompile, self._budget = reads_first, precompile, memory.budget(network.mesh)
         self._backoff = Backoff(self.runner.drafts, draft.cost if draft else 0)
         self._requests: dict[Request, None] = {}  # those that have not ended, the oldest first
         self._start()

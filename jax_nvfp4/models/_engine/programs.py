@@ -13,6 +13,7 @@ from jax_nvfp4 import log_softmax
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._decoder import Tables
 from jax_nvfp4.models._engine.drafters import Drafter, Newest, Stored
+from jax_nvfp4.models._engine.per_device import per_device
 from jax_nvfp4.models._engine.plan import Pace
 from jax_nvfp4.models._engine.rows import Rows
 from jax_nvfp4.models._network import Flat
@@ -51,6 +52,7 @@ class _Step(NamedTuple):
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
+@per_device
 def prefill(
     models: Models, cache: Cache, tables: Tables, tokens: jax.Array, positions: jax.Array, following: Any = None
 ) -> tuple[jax.Array, Cache]:
@@ -65,6 +67,7 @@ def prefill(
 
 
 @functools.partial(jax.jit, donate_argnames=("cache", "seated"), static_argnames=("pace", "top_logprobs"))
+@per_device
 def decode(
     models: Models, cache: Cache, seated: Inputs, seating: Seating, rows: Rows, pace: Pace, top_logprobs: int
 ) -> tuple[jax.Array, Cache, Inputs]:
@@ -117,7 +120,7 @@ def _steps_with_drafts(
         stream, drafters = drafter.follow(drafters, ropes, done.stored)
         newest = Newest(done.newest.tokens[:, 0], done.newest.positions, _last_kept(stream, done.is_kept))
         drafts, drafters = drafter.propose(drafters, ropes, rows, newest, pace.drafts)
-        drafts = jnp.where(drafts < weights.head.shape[1], drafts, -1)
+        drafts = jnp.where(drafts < weights.vocabulary, drafts, -1)
         tokens = jnp.concatenate([done.newest.tokens, drafts], axis=1)
         return (own + drafters, done.newest._replace(tokens=tokens)), done.results
 

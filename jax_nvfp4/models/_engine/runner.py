@@ -108,7 +108,7 @@ class Runner:
             pairs = [(copy.source, copy.target) for copy in copies if copy.pool == pool]
             for first in range(0, len(pairs), _COPIES_PER_CALL):
                 sources, targets = _table(pairs[first : first + _COPIES_PER_CALL], _COPIES_PER_CALL, 2).T
-                copied = memory.copy_blocks([self.cache[i] for i in layers], sources, targets)
+                copied = memory.copy_blocks([self.cache[i] for i in layers], sources, targets, self._network.mesh)
                 for i, entry in zip(layers, copied, strict=True):
                     self.cache[i] = entry
 
