@@ -13,6 +13,7 @@ from oracle import relative_error
 from jax_nvfp4 import models
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._engine import memory
+from jax_nvfp4.models._engine.per_device import per_device
 from jax_nvfp4.models._pages import NO_WINDOW
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
@@ -35,24 +36,30 @@ def edited(folder, name, edit):
 
 
 @jax.jit
-def mtp_logits(weights, mtp, cache, ropes, tokens):
-    """Row t is from the model's hidden state at t, and token t + 1."""
+@per_device
+def both_passes(flat, cache, ropes, tokens):
+    weights, mtp = (part.tree() for part in flat)
     tables = _decoder.Tables({NO_WINDOW: np.array([[0, 1]], "i4")}, states=np.zeros(1, "i4"))
     positions = np.arange(tokens.shape[1] - 1, dtype="i4")[None]
-    x, _ = _decoder.forward(weights, cache[:-1], ropes, tables, tokens[:, :-1], positions)
+    x, own = _decoder.forward(weights, cache[:-1], ropes, tables, tokens[:, :-1], positions)
     hidden = _decoder.last_hidden(weights, x)
-    x, _ = _decoder.forward_mtp(mtp, cache[-1:], ropes, tables, hidden, tokens[:, 1:], positions)
-    return _decoder.logits(mtp.decoder, x)[0]
+    x, heads = _decoder.forward_mtp(mtp, cache[-1:], ropes, tables, hidden, tokens[:, 1:], positions)
+    return _decoder.logits(mtp.decoder, x), own + heads
+
+
+def mtp_logits(model, tokens):
+    """Row t is from the model's hidden state at t, and token t + 1."""
+    network = model._network
+    layout = memory.entries(network, [*network.config.mixers, network.mtp.tree().decoder.layers[0].mixer.heads])
+    cache = memory.create(layout, {entry.pool: 2 for entry in layout})
+    return np.asarray(both_passes((network.weights, network.mtp), cache, network.ropes(2), tokens[None])[0])[0]
 
 
 @pytest.mark.parametrize("name", [MOE, GGUF, DENSE])
 def test_its_logits_match_the_reference(name):
-    network, want = load(name)._network, read(DATA / f"{name.removesuffix('.gguf')}.expected.safetensors")
-    weights, mtp = network.weights.tree(), network.mtp.tree()
-    layout = memory.entries(network, [layer.mixer.heads for layer in weights.layers + mtp.decoder.layers])
-    cache = memory.create(layout, {entry.pool: 2 for entry in layout})
-    got = mtp_logits(weights, mtp, cache, network.ropes(2), want["tokens"][None])
-    assert relative_error(got, want["logits_mtp"]) <= TOLERANCE
+    model, want = load(name), read(DATA / f"{name.removesuffix('.gguf')}.expected.safetensors")
+    assert relative_error(mtp_logits(model, want["tokens"]), want["logits_mtp"]) <= TOLERANCE
+    weights, mtp = model._network.weights.tree(), model._network.mtp.tree()
     assert mtp.decoder.head._packed is weights.head._packed
     assert mtp.decoder.embedding._packed is weights.embedding._packed
 
