@@ -3,6 +3,7 @@
 These tests need JAX's CUDA plugin, and `JAX_PLATFORMS=cpu` on a machine without a GPU. `.ci/run` sets that up.
 """
 
+import dataclasses
 import functools
 import importlib.util
 import math
@@ -19,7 +20,10 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_nvfp4
-from jax_nvfp4 import PagedKVCache, matmul
+from jax_nvfp4 import PagedKVCache, matmul, models
+from jax_nvfp4.models._engine import programs
+from jax_nvfp4.models._engine.plan import Pace
+from jax_nvfp4.models._network import Flat
 
 pytestmark = pytest.mark.usefixtures("optimized")
 
@@ -160,6 +164,34 @@ def test_a_decode_step_over_four_h100s_gathers_and_copies_nothing():
     calls = re.findall(r'custom_call_target="jax_nvfp4_(\w+)"', compiled.as_text())
     assert sorted(calls) == ["chain", "chain", "matmul"]
     assert bytes_beyond_the_arguments(compiled) < smallest_bulky_leaf(inputs)
+
+
+def test_a_model_over_four_h100s_gathers_only_activations_and_copies_no_cache():
+    """Eight steps of a delta net, attention and experts. The model is tiny, so its cache is made large."""
+    mesh, cpus = mesh_of(4, AxisType.Auto), Mesh(np.array(jax.devices("cpu")[:4]), ("tp",))
+    model = models.load(Path(__file__).parent / "data" / "qwen35moe_Q4_K_M.gguf", mesh=cpus)
+    engine = models.Engine(model, max_sequences=BATCH)
+    engine.submit([1], temperature=1.0)
+    plan = engine._loop.scheduler.plan()
+    engine._loop.resize()
+    arguments = engine._loop.runner.decode_arguments(plan)[:5]
+
+    def on_h100s(leaf):
+        spec = leaf.sharding.spec if isinstance(leaf, jax.Array) else P()
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+
+    own, cache, *others = jax.tree.map(on_h100s, arguments)
+    weights = own.weights.tree()
+    own = own._replace(weights=Flat.of(dataclasses.replace(weights, split=weights.split._replace(mesh=mesh))))
+    cache = jax.tree.map(lambda leaf: leaf.update(shape=(4096, *leaf.shape[1:])), cache)
+    compiled = programs.decode.lower(own, cache, *others, Pace(rounds=8, drafts=0), 0).compile()
+
+    # For the embedding, twice in each of two layers, and for the logits.
+    assert collectives(compiled) == [("f32", "all-gather")] * 6
+    assert bytes_beyond_the_arguments(compiled) < smallest_bulky_leaf(cache) / 16
+    _, new_cache, _ = compiled.output_shardings
+    for leaf, sharding in zip(*map(jax.tree.leaves, (cache, new_cache)), strict=True):
+        assert sharding.is_equivalent_to(leaf.sharding, leaf.ndim)
 
 
 @pytest.mark.parametrize(("spec", "expected"), [(P(None, "tp"), []), (P("tp", None), [("f32", "all-reduce")])])
