@@ -263,10 +263,10 @@ def test_the_hubs_refusals_say_what_to_do(capsys, monkeypatch, kind, message, wr
 
 
 def test_the_options_of_load(folder, capsys, monkeypatch):
-    load = mock.Mock()
+    load = mock.Mock(side_effect=KeyboardInterrupt)
     monkeypatch.setattr("jax_nvfp4.models._load.load", load)
     options = ["--quantize", "fp8", "--quantize-head", "nvfp4", "--kv-dtype", "float16", "--no-strict"]
-    assert run(capsys, "generate", folder, "w10", *options)[0] == 0
+    assert run(capsys, "generate", folder, "w10", *options)[0] == 130
     load.assert_called_once_with(folder, quantize="fp8", quantize_head="nvfp4", kv_dtype="float16", strict=False)
 
 
