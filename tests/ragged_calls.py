@@ -146,8 +146,19 @@ def mixtures():
             yield digest(f"experts {format} {tokens}", mixture(x, *weights, activations((9, 192)), other_ids))
 
 
+def draws():
+    """Every mix of the filters, and a greedy row, a row of NaN and one of -inf."""
+    rows = np.arange(11)
+    settings = {"temperature": np.where(rows == 8, 0, 0.8), "min_p": rows // 4 % 2 * 0.01}
+    settings |= {"top_k": rows % 2 * 5 ** (rows // 2 + 1), "top_p": 1 - rows // 2 % 2 * 0.1}
+    for length, dtype in ((1, "float32"), (37, "float16"), (16_385, "bfloat16"), (50_257, "float32")):
+        logits = np.array(activations((11, length), dtype))
+        logits[9], logits[10] = np.nan, -np.inf
+        yield digest(f"sample {length}", jax_nvfp4.sample(logits, rows, rows - 1, **settings))
+
+
 GROUPS = {"matmul": products, "prefill": prefills, "layer": layers, "gemv": vectors}
-LATER_GROUPS = {"heads": long_heads, "delta": delta_rules, "experts": mixtures}
+LATER_GROUPS = {"heads": long_heads, "delta": delta_rules, "experts": mixtures, "sample": draws}
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen

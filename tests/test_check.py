@@ -25,6 +25,7 @@ SMALL_CASES = {
     operations.paged_attention: [("bfloat16", 64, 333)],
     operations.gated_delta_rule: [(1, 2, "float16")],
     operations.log_softmax: [(37,)],
+    operations.sample: [(37, "float16")],
     operations.nvfp4_gemv: [(2, 33, 272)],
     operations.chain: [(1, "dense")],
 }
@@ -79,6 +80,7 @@ def plant(monkeypatch, module, name, fault):
         (operations.attention, "paged_attention", lambda y: y * (y.shape[1] != 3), "3 queries against prefill"),
         (operations.delta, "gated_delta_rule", lambda both: (both[0] * 1.0001, both[1]), "a whole prefill: the error"),
         (operations.softmax, "log_softmax", lambda y: y + 1e-3, "the largest difference"),
+        (operations.sampling, "sample", lambda tokens: tokens ^ 1, "the tokens against float64"),
         (operations.gemv, "nvfp4_gemv", lambda y: y * 1.0002, "plain scales: the error"),
         (operations.chaining, "chain", lambda layer: lambda x, *rest: layer(-x, *rest), "the output, in run 1"),
     ],

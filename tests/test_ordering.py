@@ -32,6 +32,10 @@ def softmax(x, w):
     return jax_nvfp4.log_softmax(x.reshape(-1))
 
 
+def tokens(x, w):
+    return jax_nvfp4.sample(x, 0, 0, temperature=0) / K
+
+
 @jax_nvfp4.chain
 def product_and_then_nothing(x, w):
     return product(x, w), product(jnp.zeros((0, K), x.dtype), w)
@@ -45,6 +49,7 @@ CASES = {  # the function, its weight's format, and its rows
     "merge": (attention, "nvfp4", 1),
     "walk": (attention, "nvfp4", 320),
     "logsumexp": (softmax, "nvfp4", 100),
+    "sample": (tokens, "nvfp4", 3),
     "an empty last step": (product_and_then_nothing, "nvfp4", 3),
 }
 

@@ -11,7 +11,18 @@ from test_delta_wiring import advance, delta_inputs
 from test_experts_wiring import choose, expert_inputs
 from test_experts_wiring import multiply as multiply_experts
 
-from jax_nvfp4 import PagedKVCache, concatenate, fused_qkv, log_softmax, matmul, nvfp4_gemv, paged_attention, rms_norm
+from jax_nvfp4 import (
+    PagedKVCache,
+    chain,
+    concatenate,
+    fused_qkv,
+    log_softmax,
+    matmul,
+    nvfp4_gemv,
+    paged_attention,
+    rms_norm,
+    sample,
+)
 from jax_nvfp4._base import extension
 
 K, N = 256, 192
@@ -282,6 +293,28 @@ def test_logsumexp():
     assert result.sizes[launch.writes["out"]] == 3 * 4
 
 
+def draw(**inputs):
+    return {"tokens": sample(**inputs)}
+
+
+def sample_inputs():
+    per_row = {"positions": "int32", "temperature": "float32", "top_k": "int32", "top_p": "float32", "min_p": "float32"}
+    inputs = {name: array(3, dtype) for name, dtype in per_row.items()}
+    return inputs | {"logits": array((3, 1001)), "seeds": array((3, 2), "uint32")}
+
+
+def test_sample():
+    inputs = sample_inputs()
+    assert run(draw, **inputs).launches == [Launch("sample", {}, {name: name for name in inputs}, {"tokens": "tokens"})]
+
+
+def test_sample_joins_its_product_in_a_chain_and_gets_no_filter_that_is_off():
+    function = chain(lambda x, w, seeds: draw(logits=matmul(x, w), seeds=seeds, positions=7, top_p=0.9))
+    ((logits, tokens),) = run(function, x=array((3, K)), w=weight(K, N), seeds=array(3, "int32")).calls
+    assert tokens.reads["logits"] == logits.writes["out"]
+    assert set(tokens.reads) == {"logits", "seeds", "positions", "temperature", "top_p"}
+
+
 def norm(**inputs):
     return {"y": rms_norm(**inputs)}
 
@@ -302,6 +335,7 @@ CALLS = {
     "rms_norm": lambda: (norm, {"x": array((3, K))}),
     "nvfp4_gemv": lambda: (gemv, gemv_inputs()),
     "logsumexp": lambda: (normalize, {"x": array((3, 1000), "float32")}),
+    "sample": lambda: (draw, sample_inputs()),
 }
 TYPE_NAMES = {np.int64: "an integer", np.float32: "a float32", bool: "a bool", str: "a string"}
 

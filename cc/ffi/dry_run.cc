@@ -11,6 +11,7 @@
 #include "matmul/hopper/wide_plan.h"
 #include "rowwise/logsumexp.h"
 #include "rowwise/route.h"
+#include "rowwise/sample.h"
 #include "rowwise/terms.h"
 
 namespace jax_nvfp4::dry_run {
@@ -60,6 +61,11 @@ class Wiring {
     if (const auto* p = launch.argument<RouteParams>()) {
       reads({{"logits", p->logits.data}});
       writes({{"ids", p->ids}, {"gates", p->gates}});
+    }
+    if (const auto* p = launch.argument<SampleParams>()) {
+      reads({{"logits", p->logits.data}, {"seeds", p->seeds}, {"positions", p->positions}});
+      reads({{"temperature", p->temperature}, {"top_k", p->top_k}, {"top_p", p->top_p}, {"min_p", p->min_p}});
+      writes({{"tokens", p->tokens}});
     }
     if (const auto* p = launch.argument<SplitTermsParams>()) {
       reads({{"x", p->x.data}});

@@ -13,6 +13,7 @@ const std::map<std::string_view, void (*)(Step&, Queue&)> kOperations = {
     {"logsumexp", run_logsumexp},
     {"rms_norm", run_rms_norm},
     {"route", run_route},
+    {"sample", run_sample},
     {"expert_matmul", run_expert_matmul},
     {"gated_delta_rule", run_gated_delta_rule},
 };

@@ -105,6 +105,7 @@ void run_nvfp4_gemv(Step& step, Queue& queue);
 void run_logsumexp(Step& step, Queue& queue);
 void run_rms_norm(Step& step, Queue& queue);
 void run_route(Step& step, Queue& queue);
+void run_sample(Step& step, Queue& queue);
 void run_expert_matmul(Step& step, Queue& queue);
 void run_gated_delta_rule(Step& step, Queue& queue);
 

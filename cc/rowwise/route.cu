@@ -1,26 +1,13 @@
 #include "device/arrays.cuh"
 #include "device/pdl.cuh"
 #include "geometry.h"
+#include "rowwise/keys.cuh"
 #include "rowwise/route.h"
 
 namespace jax_nvfp4 {
 namespace {
 
 constexpr int kWarps = 4;
-
-// Keys are unsigned integers in the order of their logits. No logit has the key 0, and every key is less
-// than the largest integer.
-constexpr uint32_t kSign = 0x80000000, kNanKey = 0xFFFFFFFE;
-
-__device__ __forceinline__ uint32_t key_of(float logit) {
-  const uint32_t bits = bit_cast<uint32_t>(__fadd_rn(logit, 0));  // which makes -0 into +0
-  if (isnan(logit)) return kNanKey;
-  return bits & kSign ? ~bits : bits | kSign;
-}
-
-__device__ __forceinline__ float logit_of(uint32_t key) {
-  return bit_cast<float>(key & kSign ? key ^ kSign : ~key);
-}
 
 // A warp per row. Each lane keeps its first `Held` keys in registers, and reads any others again in each
 // round.

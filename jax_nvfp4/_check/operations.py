@@ -12,6 +12,7 @@ from jax_nvfp4._check import data
 from jax_nvfp4._check.case import DISTINCT_ROWS, Case, Fields, relative_error
 from jax_nvfp4._check.data import normal
 from jax_nvfp4._check.delta import delta_rule
+from jax_nvfp4._check.draws import probabilities, winner
 from jax_nvfp4._delta_state import DeltaState
 from jax_nvfp4._formats import FORMATS
 from jax_nvfp4._formats.swizzle import swizzle_scales
@@ -19,6 +20,7 @@ from jax_nvfp4._ops import attention, delta, experts, gemv, norm, qkv, softmax
 from jax_nvfp4._ops import matmul as product
 from jax_nvfp4._ops import ragged_dot as ragged
 from jax_nvfp4._ops import route as routing
+from jax_nvfp4._ops import sample as sampling
 from jax_nvfp4._runtime import chain as chaining
 from jax_nvfp4._weight.decode import dequantize
 
@@ -304,6 +306,27 @@ def log_softmax(case: Case, length: int) -> None:
     (got,) = case.across("float32", {1: {}, 8: {}, 200: {}}, function, lambda rows: (x[rows],))
     want = x - np.log(np.exp(_exact(x)).sum(axis=-1, keepdims=True))
     case.at_most("the largest difference", np.abs(got - want).max(), 1e-4)
+
+
+@check((37, "float16"), (32_003, "bfloat16"), (151_936, "float32"))
+def sample(case: Case, length: int, dtype: str) -> None:
+    """Each row has its own mix of settings. The same random bits must pick the same tokens in float64."""
+    rng, logits = np.random.default_rng(0), (3 * normal((DISTINCT_ROWS, length))).astype(dtype)
+    seeds, positions = rng.integers(0, 2**32, (DISTINCT_ROWS, 2), np.uint32), np.arange(DISTINCT_ROWS, dtype=np.int32)
+    options = {"temperature": [0, 0.6, 1, 1, 3], "top_k": [0, 0, 5, 2000], "top_p": [1, 0.9, 0.3], "min_p": [0, 0.02]}
+    settings = {
+        name: rng.choice(np.array(of, "i4" if name == "top_k" else "f4"), len(seeds)) for name, of in options.items()
+    }
+
+    def function(logits: Any, seeds: Any, positions: Any, settings: dict[str, Any]) -> Any:
+        return sampling.sample(logits, seeds, positions, **settings, implementation=case.implementation)
+
+    def inputs(rows: Any) -> tuple[Any, ...]:
+        return logits[rows], seeds[rows], positions[rows], {name: each[rows] for name, each in settings.items()}
+
+    (got,) = case.across("the tokens", _counts(1, 8, 200), function, inputs)
+    want = [winner(probabilities(row, **own), seed, at) for row, seed, at, own in map(inputs, range(len(seeds)))]
+    case.identical("the tokens against float64", got, np.array(want, np.int32))
 
 
 @check((3, 1001, 2064), (2, 256, 7168))

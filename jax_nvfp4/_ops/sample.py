@@ -92,15 +92,14 @@ def _positions(positions: Any) -> checks.Array:
 def _setting(name: str, value: Any) -> checks.Array | None:
     """A setting in the kernel's dtype, or `None` for a filter that is known to be off in every row."""
     what = f"sample: {name}"
-    data = checks.int32_indices(what, value) if name == "top_k" else checks.real(what, value)
-    given = checks.array(what, value)
+    convert = checks.int32_indices if name == "top_k" else checks.real
+    data, given = convert(what, value), checks.array(what, value)
     if isinstance(given, jax.core.Tracer):
         return data
     given = np.asarray(given)
-    if name == "top_k":
-        bad = given < 0
-    else:  # a temperature must not turn greedy by underflow
-        bad = ~IN_RANGE[name](data) | ((name == "temperature") & (data == 0) & (given != 0))
+    bad = ~IN_RANGE[name](given if name == "top_k" else data)
+    if name == "temperature":
+        bad |= (data == 0) & (given != 0)  # it would turn greedy by underflow
     if bad.any():
         checks.values(what, bad, np.asarray, f"is {given[bad][0]}", _RULES[name])
     return None if name in _OFF and given.ndim == 0 and given == _OFF[name] else data
@@ -109,7 +108,7 @@ def _setting(name: str, value: Any) -> checks.Array | None:
 def _broadcast(name: str, data: checks.Array, rows: tuple[int, ...], *trailing: int) -> jax.Array:
     shape = data.shape[: data.ndim - len(trailing)]
     if len(shape) > len(rows) or any(own not in (1, size) for own, size in zip(shape[::-1], rows[::-1], strict=False)):
-        raise ValueError(f"sample: {name} has shape {data.shape}; it must broadcast to the rows of logits, {rows}")
+        raise ValueError(f"sample: the shape of {name} is {shape}; it must broadcast to the rows of logits, {rows}")
     return jnp.broadcast_to(data, (*rows, *trailing))
 
 

@@ -1,6 +1,7 @@
 #include "ffi/step.h"
 #include "rowwise/logsumexp.h"
 #include "rowwise/norm.h"
+#include "rowwise/sample.h"
 
 namespace jax_nvfp4 {
 
@@ -27,6 +28,21 @@ void run_rms_norm(Step& step, Queue& queue) {
             .out = step.floats("out", {.count = count, .vector = vector}),
             .k = features,
             .scale = step.floats("scale", {.count = 1, .optional = true})});
+}
+
+void run_sample(Step& step, Queue& queue) {
+  const int length = step.integer("length", 1, kLongestSampledRow);
+  const int64_t rows = step.rows("logits", length, INT32_MAX);
+  sample(queue, rows,
+         {.logits = step.floats("logits", {.count = rows * length}),
+          .seeds = step.array<uint32_t>("seeds", {.count = 2 * rows, .types = {Buffer::kU32}}),
+          .positions = step.array<int32_t>("positions", {.count = rows, .types = {Buffer::kI32}}),
+          .temperature = step.array<float>("temperature", {.count = rows, .types = {Buffer::kF32}}),
+          .top_k = step.array<int32_t>("top_k", {.count = rows, .types = {Buffer::kI32}, .optional = true}),
+          .top_p = step.array<float>("top_p", {.count = rows, .types = {Buffer::kF32}, .optional = true}),
+          .min_p = step.array<float>("min_p", {.count = rows, .types = {Buffer::kF32}, .optional = true}),
+          .tokens = step.array<int32_t>("tokens", {.count = rows, .types = {Buffer::kI32}}),
+          .length = length});
 }
 
 }  // namespace jax_nvfp4
