@@ -82,8 +82,8 @@ struct Row {
   float temperature, inverse_temperature;
   float largest, largest_of_group;  // from `find_largest`
 
-  __device__ __forceinline__ float logit(int token) const {
-    return token < length ? static_cast<float>(logits[token]) : -INFINITY;
+  __device__ __forceinline__ Element fetch(int token) const {
+    return token < length ? logits[token] : Element(-INFINITY);
   }
 
   // Visits this thread's group in order, and maybe some logits of -inf past its end. Rows need not be
@@ -92,9 +92,9 @@ struct Row {
   __device__ __forceinline__ void for_group(Visit visit) const {
 #pragma unroll 1
     for (int first = threadIdx.x; first < length; first += kLoadsInFlight * kThreads) {
-      float values[kLoadsInFlight];
+      Element values[kLoadsInFlight];  // to widen one here would be to wait for it
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) values[i] = logit(first + i * kThreads);
+      for (int i = 0; i < kLoadsInFlight; ++i) values[i] = fetch(first + i * kThreads);
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) visit(values[i], first + i * kThreads);
     }
@@ -231,7 +231,7 @@ template <class Element>
 __device__ __forceinline__ int draw(const Row<Element>& row, float cutoff, uint2 seed, uint32_t position) {
   const uint2 random_bits = threefry(seed, {position, threadIdx.x});
   const int group = race(row.weight_of_group(cutoff), random_bits.x);
-  const float value = row.logit(threadIdx.x * kThreads + group);
+  const float value = row.fetch(threadIdx.x * kThreads + group);
   return race(value >= cutoff ? row.weight(value) : 0, random_bits.y) * kThreads + group;
 }
 
