@@ -14,10 +14,11 @@ import pytest
 from oracle import bits
 from test_models import prompts, scored
 from test_models_experts import load
+from test_models_mtp import mtp_logits
 
 from jax_nvfp4 import models, sample
 from jax_nvfp4._io import progress
-from jax_nvfp4.models._engine import capacity, loop, programs, sizes
+from jax_nvfp4.models._engine import capacity, loop, memory, programs, runner, sizes
 from jax_nvfp4.models._engine.backoff import Backoff
 from jax_nvfp4.models._engine.drafters import Lookup, Newest
 from jax_nvfp4.models._engine.rows import Rows
@@ -48,7 +49,7 @@ def finish(engine):
 
 
 def random_schedule(engine, rng, count):
-    """Gives each request's prompt and settings, and the request. Together they overflow a cache of 320 tokens."""
+    """Gives each request's prompt and settings, and the request. Together they overflow a small cache."""
     made = []
     for _ in range(count):
         earlier = rng.choice([[], *(prompt + request.tokens[: rng.choice([0, 99])] for prompt, _, request in made)])
@@ -133,9 +134,9 @@ def test_no_schedule_changes_a_bit(name, draft):
         np.testing.assert_array_equal(bits(request.logprobs), bits(want.logprobs[:count]))
 
 
-def small_engine(**options):
-    """Its programs are those of `generate` on short prompts, which other tests have compiled."""
-    engine = models.Engine(load(DENSE), **options)
+def small_engine(name=DENSE, **options):
+    """Its page tables are as narrow as those of `generate` on short prompts, so the two share their programs."""
+    engine = models.Engine(load(name), **options)
     engine._loop.runner._least_tokens = 1
     return engine
 
@@ -154,7 +155,7 @@ def test_a_request_gets_the_tokens_of_generate_and_leaves_when_cancelled():
     assert engine.submit(one, 0).finish_reason == "length" and not engine.busy
 
 
-def test_an_interrupted_step_loses_no_request(monkeypatch):
+def test_an_interrupted_step_loses_no_request():
     engine, given, decode = small_engine(), prompts(7), programs.decode
     request = engine.submit(given[0], 30, temperature=1.5, end_tokens=())
     engine.step()
@@ -169,13 +170,12 @@ def test_an_interrupted_step_loses_no_request(monkeypatch):
     assert request.tokens == load(DENSE).generate(given, 30, temperature=1.5, end_tokens=()).tokens[0]
 
 
-def test_a_failed_request_harms_no_other(monkeypatch):
+def test_a_failed_request_harms_no_other():
     """Its pages hold NaN, which the next request finds in its own."""
     engine, (doomed, other) = small_engine(), prompts(70, 9)
     request = engine.submit(doomed, 40, temperature=1.5, end_tokens=())
     engine.step()
-    runner = engine._loop.runner
-    runner.cache = jax.tree.map(lambda leaf: jnp.full_like(leaf, np.nan), runner.cache)
+    engine._loop.runner.cache = jax.tree.map(lambda leaf: jnp.full_like(leaf, np.nan), engine._loop.runner.cache)
     later = engine.submit(other, 12, temperature=1.5, end_tokens=())
     assert request in engine.step() and (request.finish_reason, len(request.tokens)) == ("error", 1)
     assert "the logits of the prompt are NaN at new token 2" in str(request.error)
@@ -236,6 +236,37 @@ def test_long_work_shows_progress_unless_the_caller_does(capsys, monkeypatch):
     assert not capsys.readouterr().err
     model.generate(prompts(7), 12, temperature=1.5, end_tokens=())
     assert "100% of 1 sequence," in capsys.readouterr().err
+
+
+def test_a_prompt_that_the_device_has_no_room_for_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 300_000)
+    engine = models.Engine(load(DENSE))
+    engine.submit([1] * 64, 10**9)
+    with pytest.raises(ValueError, match=r"the prompt has 500 tokens, which could never fit: .* 0 MB free"):
+        engine.submit([1] * 500)
+
+
+@pytest.mark.slow
+def test_mtp_drafts_go_on_from_the_accepted_token():
+    """After prefill, plain steps and steps with drafts, its first draft is that of one pass over the whole sequence."""
+    model, paces = load(RECURRENT), iter([3, 0] * 3 + [3])
+    engine = small_engine(RECURRENT, max_sequences=1, draft="mtp")
+    request, network = engine.submit(range(3, 23), end_tokens=()), model._network
+    with mock.patch.object(Backoff, "drafts", lambda *_: next(paces)):
+        drafts = {}
+        for _ in range(7):
+            plan = engine._loop.scheduler.plan()
+            engine._loop.resize()
+            engine._loop.scheduler.record(plan, runner.unpack(plan, engine._loop.runner.run(plan)))
+            if plan.pace.drafts:
+                drafts[20 + len(request.tokens)] = int(engine._loop.runner._seated.tokens[0, 1])
+    layout = engine._loop.runner._layout
+    cache = memory.create(layout, {entry.pool: 2 for entry in layout})
+    tokens = np.array([[*range(3, 23), *request.tokens]], "i4")
+    logits = np.asarray(mtp_logits(network.weights.tree(), network.mtp.tree(), cache, network.ropes(2), tokens))
+    assert len(drafts) == 4
+    for position, draft in drafts.items():
+        assert logits[position - 2, draft] >= logits[position - 2].max() - 0.02
 
 
 @pytest.mark.parametrize(

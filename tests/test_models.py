@@ -211,7 +211,7 @@ def test_a_step_updates_the_cache_in_place():
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
     monkeypatch.setattr(_decoder, "LAYERS_PER_CALL", layers)
-    calls = oracle.cuda_calls(one_step, *step_arguments(load(name)))
+    calls = oracle.cuda_calls(functools.partial(one_step), *step_arguments(load(name)))  # which no cache knows
     assert calls == ["chain"] * (2 // layers) + ["matmul", "logsumexp"]
 
 

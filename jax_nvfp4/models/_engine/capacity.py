@@ -54,6 +54,11 @@ class Capacity:
         too_small = [name for name in self._fixed - {STATES} if most_pages(name, length) > self.pools[name].size]
         return min((self.pools[window].size * PAGE_SIZE for window in too_small), default=length)
 
+    def least_bytes(self, length: int) -> int:
+        """What the growing pools take for one sequence of this length."""
+        blocks = {name: self.states_each if name == STATES else most_pages(name, length) for name in self.pools}
+        return sum(blocks[name] * self._block_bytes[name] for name in set(self.pools) - self._fixed)
+
     def expect(self, sequences: list[Sequence]) -> None:
         """Grows in one go for as many of these as fit, so that no program is compiled for the sizes between."""
         count = len(sequences)

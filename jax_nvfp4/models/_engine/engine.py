@@ -47,7 +47,7 @@ class Engine:
             raise ValueError(f"Engine: precompile is {precompile!r:.60}; it must be True or False")
         if precompile and cache_tokens is None:
             raise ValueError("Engine: precompile needs cache_tokens, since each size of cache has programs of its own")
-        self._network, self._cache_tokens = network, cache_tokens
+        self._network = network
         self._loop = Loop(
             network,
             drafts.choose("Engine", draft, network),
@@ -77,7 +77,7 @@ class Engine:
     ) -> Request:
         """Queues a prompt. It gets the tokens that `Model.generate` gives for these settings and `seed=[seed]`.
 
-        A request that the cache could not hold even alone, with all of `max_new_tokens`, is an error.
+        It is an error if the cache could never hold it: with `cache_tokens`, that counts all of `max_new_tokens`.
         """
         settings = check_settings(
             "submit",
@@ -92,12 +92,7 @@ class Engine:
         warn_of_idle_filters("submit", [settings])
         settings = settings._replace(end_tokens=ends_of(self._network, "submit", end_tokens))
         request = new_request(self._network, "submit", "the prompt", prompt, settings)
-        if request._most_tokens and request._most_stored > self._loop.longest:
-            raise ValueError(
-                f"submit: the prompt's {len(request._prompt)} tokens and up to {request._most_tokens} new ones could "
-                f"never fit in a cache of {self._cache_tokens}; lower max_new_tokens, or raise cache_tokens"
-            )
-        self._loop.add(request)
+        self._loop.add("submit", request)
         return request
 
     def step(self) -> list[Request]:

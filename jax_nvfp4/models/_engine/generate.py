@@ -23,7 +23,7 @@ def start(network: Network, requests: list[Request], draft: Draft | None) -> Loo
         reads_first=True,
     )
     for request in requests:
-        loop.add(request)
+        loop.add("generate", request)
     return loop
 
 

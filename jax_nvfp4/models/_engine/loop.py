@@ -17,6 +17,8 @@ from jax_nvfp4.models._network import Network
 # Decode steps per call. On a GPU, the host takes longer to pass a model's hundreds of arrays than a step does.
 GPU_STEPS = 8
 USUAL_TOKENS = 2048  # sequences up to this length share one width of page table, and so their programs
+# Of what is free, how much pools may grow to. While one doubles, it takes one and a half times its new size.
+_SHARE_OF_MEMORY = 0.6
 
 
 def steps_per_call() -> int:
@@ -41,25 +43,39 @@ class Loop:
         least_tokens = min(longest, cache_tokens or longest, USUAL_TOKENS)
         self.runner = Runner(network, draft, seats=max_sequences, least_rows=least_rows, least_tokens=least_tokens)
         self._max_sequences, self._cache_tokens = max_sequences, cache_tokens
-        self._reads_first, self._precompile, self._budget = reads_first, precompile, memory.budget(network.mesh)
+        self._reads_first, self._precompile, self._free_bytes = reads_first, precompile, memory.free_bytes(network.mesh)
         self._backoff = Backoff(self.runner.drafts, draft.cost if draft else 0)
         self._requests: dict[Request, None] = {}  # those that have not ended, the oldest first
         self._start()
-        self.longest = self.scheduler.capacity.longest(longest)  # that fits the cache
+        self._longest = self.scheduler.capacity.longest(longest)  # that fits the cache
+        if cache_tokens is not None:
+            self.resize()  # now, in case it does not fit
         if precompile:
-            self.resize()
-            self.runner.compile_all(self.longest, steps_per_call())
+            self.runner.compile_all(self._longest, steps_per_call())
 
     @property
     def busy(self) -> bool:
         return bool(self._requests)
 
-    def add(self, request: Request) -> None:
-        if request.finish_reason is None:
-            self.runner.prepare_for(request._settings)
-            request._leave = self._leave
-            self._requests[request] = None
-            self.scheduler.add(request)
+    def add(self, caller: str, request: Request) -> None:
+        """Refuses one that could never fit. It may end early, so a cache that grows need only hold its prompt."""
+        if request.finish_reason is not None:
+            return
+        length = len(request._prompt)
+        if request._most_stored > self._longest:
+            raise ValueError(
+                f"{caller}: {request._name} has {length} tokens, which with {request._most_tokens} new ones could "
+                f"never fit in a cache of {self._cache_tokens}; lower max_new_tokens, or raise cache_tokens"
+            )
+        if (needed := self.scheduler.capacity.least_bytes(length)) > self._free_bytes:
+            raise ValueError(
+                f"{caller}: {request._name} has {length} tokens, which could never fit: their cache takes "
+                f"{needed / 1e6:,.0f} MB, and the device has {self._free_bytes / 1e6:,.0f} MB free"
+            )
+        self.runner.prepare_for(request._settings)
+        request._leave = self._leave
+        self._requests[request] = None
+        self.scheduler.add(request)
 
     def step(self) -> list[Request]:
         """Gives the requests that got tokens, or failed."""
@@ -77,7 +93,7 @@ class Loop:
         self._unread: collections.deque[tuple[Plan, jax.Array]] = collections.deque()  # dispatched calls of decode
         capacity = Capacity(
             self.runner.block_bytes,
-            budget=self._budget,
+            budget=int(_SHARE_OF_MEMORY * self._free_bytes),
             cache_tokens=self._cache_tokens,
             max_sequences=self._max_sequences,
             states_each=1 + self.runner.drafts,

@@ -16,9 +16,7 @@ from jax_nvfp4.models._network import Network
 from jax_nvfp4.models._pages import NO_WINDOW
 from jax_nvfp4.models._weights import DeltaHeads, Heads
 
-# Of the device's free memory, what pools may grow to. While one doubles, it takes one and a half times its new size.
-_SHARE = 0.6
-_FREE_ON_A_CPU = 8 * 2**30  # which does not say
+_FREE_IF_UNKNOWN = 16 * 2**30  # bytes, on a device that does not say, such as a CPU
 
 
 class Entry(NamedTuple):
@@ -43,19 +41,16 @@ def block_bytes(layout: list[Entry]) -> dict[int, int]:
     return {NO_WINDOW: 0} | totals if STATES in totals else dict(totals)
 
 
-def budget(mesh: Mesh | None = None) -> int:
-    """The bytes of a device that a cache may take without being asked to.
-
-    On a mesh the fullest device decides, in every process: each runs a scheduler, and they must all plan alike.
-    """
+def free_bytes(mesh: Mesh | None) -> int:
+    """On a mesh the fullest device decides, in every process: each runs a scheduler, and they must all plan alike."""
     if mesh is None:
-        return int(_SHARE * _free_bytes(jax.local_devices()[0]))
-    return int(_SHARE * 2**20 * placement.least(mesh, lambda device: _free_bytes(device) // 2**20))
+        return _free_bytes(jax.local_devices()[0])
+    return 2**20 * placement.least(mesh, lambda device: _free_bytes(device) // 2**20)
 
 
 def _free_bytes(device: jax.Device) -> int:
-    counters = device.memory_stats()
-    return counters["bytes_limit"] - counters["bytes_in_use"] if counters else _FREE_ON_A_CPU
+    counters = device.memory_stats() or {}
+    return counters["bytes_limit"] - counters["bytes_in_use"] if counters.get("bytes_limit") else _FREE_IF_UNKNOWN
 
 
 def create(layout: list[Entry], sizes: Mapping[int, int]) -> list[Any]:
