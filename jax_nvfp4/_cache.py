@@ -12,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4._base import checks, meshes
 
 _DTYPES = (jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16)
+NARROW_DTYPES = (jnp.float8_e4m3fn, jnp.float16)
+"""Those whose range is too small for a gradient."""
 
 
 def _check_shape(what: str, shape: tuple[int, ...]) -> None:

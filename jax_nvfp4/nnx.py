@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _layers
@@ -45,6 +46,24 @@ class _QuantizedKernel(nnx.Variable):
             found = repr(w) if isinstance(w, QuantizedWeight) else f"a {type(w).__name__}"
             raise ValueError(f"the new kernel is {found}; it must be a QuantizedWeight of shape {old.shape}")
         self.set_value(w)
+
+    # `nnx.update` comes through one of these two, for a variable or for a bare value.
+
+    def update_from_state(self, variable_state: Any) -> None:
+        self._refuse_dense(variable_state.get_raw_value())
+        super().update_from_state(variable_state)
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        self._refuse_dense(value)
+        super().set_raw_value(value, **options)
+
+    def _refuse_dense(self, new: Any) -> None:
+        if isinstance(self.get_raw_value(), QuantizedWeight) and isinstance(new, jax.Array | np.ndarray | jax.Ref):
+            raise TypeError(
+                f"a dense array of shape {new.shape} cannot replace a quantized kernel. Quantize a copy of its model "
+                "first: fresh = nnx.clone(dense); jax_nvfp4.nnx.quantize_model(fresh); "
+                "nnx.update(quantized, nnx.state(fresh))"
+            )
 
 
 def _frozen(w: QuantizedWeight) -> _QuantizedKernel:

@@ -408,9 +408,3 @@ def test_mistakes_fail_at_trace_time(changes, message):
     }
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(functools.partial(paged_attention, **given | changes))
-
-
-def test_it_has_no_derivative():
-    zeros, cache = np.zeros((1, 1), "i4"), PagedKVCache.create(1, 16, 1, 64)
-    with pytest.raises(TypeError, match="paged_attention is for inference and has no derivative"):
-        jax.grad(lambda q: paged_attention(q, cache, zeros, zeros).sum())(jnp.ones((1, 1, 1, 64)))

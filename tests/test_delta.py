@@ -238,14 +238,6 @@ def test_on_a_mesh_each_device_has_the_whole_pool():
     assert relative_error(np.asarray(got)[1], SMALL.expected(x[1])[0]) <= BOUND
 
 
-def test_there_is_no_derivative():
-    def total(x):
-        return gated_delta_rule(x, pool(1), np.int32([0]), np.int32([0]), **SMALL.weights)[0].sum()
-
-    with pytest.raises(TypeError, match="gated_delta_rule"):
-        jax.grad(total)(inputs(1, 1))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -256,6 +256,19 @@ def test_an_abstract_model_gets_the_structure_of_a_real_one():
     np.testing.assert_array_equal(abstract(jnp.ones(K)), real(jnp.ones(K)))
 
 
+def test_an_update_with_dense_kernels_is_refused_and_the_offered_one_works():
+    quantized, policy, x = nnx.Sequential(linear(0)), nnx.Sequential(linear(1)), activations((3, K), "float32")
+    quantize_model(quantized)
+    for state in (nnx.state(policy), nnx.to_pure_dict(nnx.state(policy))):
+        with pytest.raises(TypeError, match=r"dense array of shape \(32, 32\).*nnx.clone.*quantize_model"):
+            nnx.update(quantized, state)
+    fresh = nnx.clone(policy)
+    quantize_model(fresh)
+    nnx.update(quantized, nnx.state(fresh))
+    assert_close(quantized(x), policy(x))
+    assert isinstance(policy.layers[0].kernel[...], jax.Array)
+
+
 def test_sharded_kernels_become_weights_that_are_split_alike():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "tp", axis_types=(jax.sharding.AxisType.Explicit,))
     up, down = nnx.LinearGeneral(K, (2, 16), **options(0)), nnx.Einsum("bnh,nhd->bd", (2, 16, K), **options(1))

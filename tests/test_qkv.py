@@ -357,9 +357,3 @@ def test_mistakes_fail_at_trace_time(changes, message):
 def test_a_cache_that_cannot_be(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PagedKVCache.create(*arguments)
-
-
-def test_it_has_no_derivative():
-    cache = PagedKVCache.create(1, 16, 1, 64)
-    with pytest.raises(TypeError, match="fused_qkv is for inference and has no derivative"):
-        jax.grad(lambda x: fused_qkv(x, oracle.ones(192), cache, np.arange(2))[0].sum())(jnp.ones((2, 256)))

@@ -1,20 +1,21 @@
 """`paged_attention`: causal grouped-query attention over a `PagedKVCache`."""
 
-import dataclasses
 import math
 import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _cache
 from jax_nvfp4._base import checks, extension, meshes
-from jax_nvfp4._cache import PagedKVCache
+from jax_nvfp4._cache import NARROW_DTYPES, PagedKVCache
+from jax_nvfp4._ops.attention_backward import backward
+from jax_nvfp4._ops.attention_reference import Spec, reference
 from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._runtime.operation import Operation
+from jax_nvfp4._runtime.pullback import KEPT, Pullback
 
 _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
@@ -23,16 +24,8 @@ _MOST_PARTIALS = 2**25  # floats of spans' results in scratch, which is 128 MiB.
 _SHORTEST_ROUND = 8  # spans, however many queries there are
 
 
-@dataclasses.dataclass(frozen=True)
-class _Spec:
-    softmax_scale: float
-    soft_cap: float | None
-    window: int
-    out_dtype: np.dtype
-
-
 def _contract(
-    spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, **optional: Any
+    spec: Spec, q: Any, cache: PagedKVCache, page_table: Any, positions: Any, **optional: Any
 ) -> list[jax.ShapeDtypeStruct]:
     """Under `vmap` there are several axes of sequences."""
     _cache.check_leaves("paged_attention", cache)
@@ -59,57 +52,7 @@ def _contract(
     return [jax.ShapeDtypeStruct(q.shape, spec.out_dtype)]
 
 
-def _contexts(cache: PagedKVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each sequence's keys and values, as float32 `[..., length, kv_heads, head_dim]`, without their scales."""
-    pages, page_size, *heads = cache.k.shape
-    shape = (*page_table.shape[:-1], page_table.shape[-1] * page_size, *heads)
-    inside = jnp.clip(page_table, 0, pages - 1)
-    keys, values = (array[inside].astype(jnp.float32).reshape(shape) for array in (cache.k, cache.v))
-    exists = jnp.repeat((page_table >= 0) & (page_table < pages), page_size, axis=-1)[..., None, None]
-    # A weight of zero does not hide a NaN among the values, but the mask does hide a NaN score. So a bad value, like
-    # a missing page, becomes a NaN key, which spoils the head for just the queries that read it.
-    sound = exists & jnp.isfinite(values).all(axis=-1, keepdims=True)
-    return jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
-
-
-def _reference(
-    spec: _Spec,
-    q: jax.Array,
-    cache: PagedKVCache,
-    page_table: jax.Array,
-    positions: jax.Array,
-    q_scale: jax.Array | float = 1.0,
-    sinks: jax.Array | None = None,
-    gate: jax.Array | None = None,
-) -> list[jax.Array]:
-    """In the einsums, s is a query, t a token of the context, h a KV head, g one of its Q heads, and d a feature."""
-    keys, values = _contexts(cache, page_table)
-    length, kv_heads, head_dim = keys.shape[-3:]
-    queries = q.astype(jnp.float32).reshape(*q.shape[:-2], kv_heads, q.shape[-2] // kv_heads, head_dim)
-    scores = jnp.einsum("...shgd,...thd->...shgt", queries, keys, precision=jax.lax.Precision.HIGHEST)
-
-    positions = positions[..., None, None, None]
-    age = positions - jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
-    visible = (age >= 0) & (age < spec.window)
-    logits = scores * (spec.softmax_scale * cache.k_scale * q_scale)
-    if spec.soft_cap is not None:
-        logits = spec.soft_cap * jnp.tanh(logits / spec.soft_cap)
-    logits = jnp.where(visible, logits, -jnp.inf)
-    if sinks is not None:  # one more logit, which has no value
-        sinks = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (*logits.shape[:-1], 1))
-        logits = jnp.concatenate([logits, sinks], axis=-1)
-    weights = jax.nn.softmax(logits)[..., :length]
-    out = jnp.einsum("...shgt,...thd->...shgd", weights, values, precision=jax.lax.Precision.HIGHEST)
-
-    out = jnp.where(positions >= length, jnp.nan, out * cache.v_scale)  # past the table
-    if gate is not None:
-        factors = jax.nn.sigmoid(gate.astype(jnp.float32)).reshape(out.shape)
-        out = jnp.where(jnp.isnan(factors).any(axis=-1, keepdims=True), jnp.nan, out * factors)  # as a bad value does
-    out = jnp.where(positions < 0, 0, out)  # padding
-    return [out.reshape(q.shape).astype(spec.out_dtype)]
-
-
-def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any) -> Launch:
+def _launch(spec: Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any) -> Launch:
     _pages, page_size, kv_heads, head_dim = cache.k.shape
     queries, group, width = q.shape[-3], q.shape[-2] // kv_heads, page_table.shape[-1]
     if not isinstance(width, int):
@@ -137,7 +80,17 @@ def _launch(spec: _Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any)
     return Launch(options, scratch={"partials": partials}, shares_scratch=True)
 
 
-_ATTENTION = Operation(
+def _jvp(spec: Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
+    results = _ATTENTION(spec, implementation, **operands)
+    changes = {name: tangents.get(name) for name in ("q", "sinks", "gate")}
+    _PULLBACK.refuse({"q_scale or softmax_scale": tangents.get("q_scale")})
+    if cache := tangents.get("cache"):
+        _PULLBACK.refuse({"cache.k_scale": cache.k_scale, "cache.v_scale": cache.v_scale})
+        changes |= {"k": cache.k, "v": cache.v}
+    return results, _PULLBACK(spec, changes, results, out=results[0] if "gate" in tangents else None, **operands)
+
+
+_ATTENTION: Operation = Operation(
     name="paged_attention",
     operands={
         "q": Buffer(Access.AWAITED, rows=True),
@@ -165,13 +118,23 @@ _ATTENTION = Operation(
     },
     scratch=("partials",),
     contract=_contract,
-    reference=_reference,
+    reference=reference,
     launch=_launch,
+    jvp=_jvp,
+)
+
+_PULLBACK = Pullback(
+    name="paged_attention",
+    inputs=("q", "k", "v", "sinks", "gate"),
+    outputs=("out",),
+    kept={**_ATTENTION.operands, "out": KEPT},
+    backward=backward,
+    widened={"q": [jnp.float8_e4m3fn], "k": NARROW_DTYPES, "v": NARROW_DTYPES},
 )
 
 
 def _on_mesh(
-    mesh: meshes.AnyMesh, spec: _Spec, implementation: str | None, cache: PagedKVCache, **operands: jax.Array
+    mesh: meshes.AnyMesh, spec: Spec, implementation: str | None, cache: PagedKVCache, **operands: jax.Array
 ) -> jax.Array:
     """The cache stays where it is, and each query's heads go to their KV heads."""
     _contract(spec, cache=cache, **operands)
@@ -221,7 +184,8 @@ def paged_attention(
     """Each query attends to its sequence's cache, from position 0 to its own, with a float32 softmax.
 
     What a query does not read cannot reach its result. One that would read a page outside the cache, or a position
-    past its table, gets NaN. With the CUDA kernels, a query's bits depend on nothing but what it reads.
+    past its table, gets NaN. With the CUDA kernels, a query's bits depend on nothing but what it reads. It has
+    gradients in `q`, the cache's keys and values, `sinks` and `gate`.
 
     Args:
       q: `[B, S, q_heads, head_dim]`, of bfloat16, float16, float32 or E4M3.
@@ -255,7 +219,7 @@ def paged_attention(
         own = checks.dtype("paged_attention: q", q.dtype, _QUERY_DTYPES)
         out_dtype = jnp.bfloat16 if own == jnp.float8_e4m3fn else own
     default = cache.k.shape[-1] ** -0.5
-    spec = _Spec(
+    spec = Spec(
         checks.positive("paged_attention: softmax_scale", default if softmax_scale is None else softmax_scale),
         None if soft_cap is None else checks.positive("paged_attention: soft_cap", soft_cap),
         _window(window),

@@ -12,9 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4 import _delta_state
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._delta_state import HEAD_DIM, TAPS, DeltaState
-from jax_nvfp4._ops.delta_reference import Spec, reference, widths
+from jax_nvfp4._ops.delta_backward import backward
+from jax_nvfp4._ops.delta_reference import WEIGHTS, Spec, reference, stored_states, widths
 from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._runtime.operation import Operation
+from jax_nvfp4._runtime.pullback import KEPT, Pullback
 
 _NAME = "gated_delta_rule"
 
@@ -54,7 +56,21 @@ def _launch(spec: Spec, qkv: Any, state: DeltaState, **_: Any) -> Launch:
     return Launch(options, {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()})
 
 
-_DELTA = Operation(
+def _jvp(spec: Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
+    if "save_slots" in operands:
+        raise TypeError(
+            f"{_NAME} has no derivative with save_slots; leave it out, and end a call where you need the state"
+        )
+    results = _DELTA(spec, implementation, **operands)
+    changes, kept = dict(tangents), dict(operands)
+    if state := changes.pop("state", None):
+        changes |= {"recurrent": state.recurrent, "history": state.conv}
+    pool = kept.pop("state")  # to keep all of it, XLA would have to copy it before the kernels overwrite it
+    stored = stored_states(pool, operands["slots"])
+    return results, _PULLBACK((spec, pool.conv.shape[0]), changes, results, stored=stored, **kept)
+
+
+_DELTA: Operation = Operation(
     name=_NAME,
     operands={
         # Where one of these is absent, its features follow those of the one before it, in the same array.
@@ -72,6 +88,18 @@ _DELTA = Operation(
     contract=_contract,
     reference=reference,
     launch=_launch,
+    jvp=_jvp,
+)
+
+_PULLBACK = Pullback(
+    name=_NAME,
+    inputs=("qkv", "z", "a", "b", *WEIGHTS, "recurrent", "history"),
+    outputs=_DELTA.results,
+    kept={
+        **dict.fromkeys(("qkv", "z", "a", "b", *WEIGHTS, "slots", "starts", "lengths"), KEPT),
+        "stored": {"recurrent": KEPT, "history": KEPT},
+    },
+    backward=backward,
 )
 
 
@@ -138,6 +166,7 @@ def gated_delta_rule(
 
     Each of B rows continues a sequence of its own by up to S tokens. All is float32, and only the result is rounded.
     With the CUDA kernels, a token's bits depend on its sequence alone: not on the batch, nor on where calls cut it.
+    It has gradients in every float array, the pool included, unless `save_slots` is given.
 
     Args:
       x: the projections `(qkv, z, a, b)`, each `[B, S, features]` of bfloat16, float16 or float32. `qkv` has all the

@@ -11,6 +11,7 @@ from jax_nvfp4 import _delta_state
 from jax_nvfp4._delta_state import HEAD_DIM, TAPS, DeltaState
 from jax_nvfp4._ops import projection
 
+WEIGHTS = ("conv", "a_log", "dt_bias", "norm")
 _UNIT_EPS = 1e-6  # what the L2 norms of Q and K add to the sum of squares
 
 
@@ -31,6 +32,13 @@ def _unit(heads: jax.Array) -> jax.Array:
     return heads * jax.lax.rsqrt(jnp.sum(heads * heads, axis=-1, keepdims=True) + _UNIT_EPS)
 
 
+def queries_and_keys(spec: Spec, q: jax.Array, k: jax.Array, value_heads: int) -> tuple[jax.Array, jax.Array]:
+    """From `[..., key_heads, 128]`, the normalized query and key of each value head."""
+    head, key_heads = np.arange(value_heads), q.shape[-2]
+    key_head = head % key_heads if spec.tiled_heads else head // (value_heads // key_heads)
+    return _unit(q)[..., key_head, :] * HEAD_DIM**-0.5, _unit(k)[..., key_head, :]
+
+
 def _token(
     spec: Spec, weights: dict[str, jax.Array], own: DeltaState, x: jax.Array, position: jax.Array
 ) -> tuple[DeltaState, jax.Array]:
@@ -45,9 +53,7 @@ def _token(
     mixed = jax.nn.silu(jnp.sum(window * weights["conv"].T, axis=1))
     q, k, v = jnp.split(mixed.reshape(len(x), 2 * key_heads + value_heads, HEAD_DIM), [key_heads, 2 * key_heads], 1)
 
-    head = np.arange(value_heads)
-    key_head = head % key_heads if spec.tiled_heads else head // (value_heads // key_heads)
-    q, k = _unit(q)[:, key_head, None] * HEAD_DIM**-0.5, _unit(k)[:, key_head, None]
+    q, k = (y[:, :, None] for y in queries_and_keys(spec, q, k, value_heads))
     decay = jnp.exp(-jnp.exp(weights["a_log"]) * jax.nn.softplus(a + weights["dt_bias"]))
 
     matrix = own.recurrent * decay[..., None, None]
@@ -66,11 +72,25 @@ def _saved(pool: DeltaState, slots: jax.Array, own: DeltaState) -> DeltaState:
     return jax.tree.map(lambda leaf, new: leaf.at[slots].set(new, mode="drop"), pool, own)
 
 
+def real_tokens(starts: jax.Array, lengths: jax.Array | None, tokens: int) -> jax.Array:
+    """`[B, S]`: which are not padding."""
+    return (starts[:, None] >= 0) & (jnp.arange(tokens)[None] < (tokens if lengths is None else lengths[:, None]))
+
+
+def stored_states(pool: DeltaState, slots: jax.Array) -> DeltaState:
+    return jax.tree.map(lambda leaf: jnp.take(leaf, slots, axis=0, mode="clip"), pool)
+
+
+def first_states(stored: DeltaState, is_new: jax.Array) -> DeltaState:
+    """A new sequence starts from zeros, whatever its slot holds."""
+    return _where(is_new, jax.tree.map(jnp.zeros_like, stored), stored)
+
+
 def reference(spec: Spec, state: DeltaState, slots: jax.Array, starts: jax.Array, **operands: Any) -> list[jax.Array]:
     x = jnp.concatenate([operands[name].astype(jnp.float32) for name in widths(state) if name in operands], axis=-1)
-    weights = {name: operands[name].astype(jnp.float32) for name in ("conv", "a_log", "dt_bias", "norm")}
+    weights = {name: operands[name].astype(jnp.float32) for name in WEIGHTS}
     save_slots, tokens, capacity = operands.get("save_slots"), x.shape[1], state.conv.shape[0]
-    is_real = (starts[:, None] >= 0) & (jnp.arange(tokens) < operands.get("lengths", jnp.full(1, tokens))[:, None])
+    is_real = real_tokens(starts, operands.get("lengths"), tokens)
     has_slot = (slots >= 0) & (slots < capacity)
     is_live = is_real & has_slot[:, None]
 
@@ -83,8 +103,7 @@ def reference(spec: Spec, state: DeltaState, slots: jax.Array, starts: jax.Array
 
     if 0 in x.shape:
         return [jnp.zeros((*x.shape[:2], widths(state)["z"]), spec.out_dtype), state.recurrent, state.conv]
-    stored = jax.tree.map(lambda leaf: jnp.take(leaf, slots, axis=0, mode="clip"), state)
-    own = _where(starts == 0, jax.tree.map(jnp.zeros_like, stored), stored)
+    own = first_states(stored_states(state, slots), starts == 0)
     (own, state), out = jax.lax.scan(step, (own, state), jnp.arange(tokens))
 
     if save_slots is None:

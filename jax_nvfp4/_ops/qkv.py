@@ -15,7 +15,9 @@ from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._ops import projection
 from jax_nvfp4._ops.matmul import matmul
-from jax_nvfp4._ops.projection import check_activations, fold_smoothing, plus, rms_norm, weight_buffers
+from jax_nvfp4._ops.projection import check_activations, fold_smoothing, weight_buffers
+from jax_nvfp4._ops.qkv_backward import result_tangents
+from jax_nvfp4._ops.qkv_reference import HEAD_NORMS, Spec, reference, split, weights_of
 from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._runtime.operation import Operation
 from jax_nvfp4._weight.weight import (
@@ -28,31 +30,6 @@ from jax_nvfp4._weight.weight import (
     weight_specs,
 )
 
-_LARGEST_E4M3 = 448
-_HEAD_NORMS = ("q_norm", "k_norm", "v_norm")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Spec:
-    q_heads: int
-    q_dtype: np.dtype
-    eps: float
-    head_norms: tuple[str, ...]
-    """Those of `_HEAD_NORMS` that apply. One that has gains is an operand too."""
-
-    def widths(self, cache: PagedKVCache) -> list[int]:
-        """The outputs of Q, K and V."""
-        *_, kv_heads, head_dim = cache.k.shape
-        return [self.q_heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-
-
-def _split(array: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
-    return jnp.split(array, np.cumsum(widths)[:-1], axis=-1)
-
-
-def _weights(operands: dict[str, Any]) -> Sequence[QuantizedWeight]:
-    return [operands["joined"]] if "joined" in operands else operands["separate"]
-
 
 def _check_rope(cos: Any, sin: Any, rows: tuple[int, ...], head_dim: int) -> None:
     if cos.ndim == 0 or cos.shape[:-1] != rows or cos.shape[-1] not in range(4, head_dim // 2 + 1, 4):
@@ -63,10 +40,10 @@ def _check_rope(cos: Any, sin: Any, rows: tuple[int, ...], head_dim: int) -> Non
     checks.floats("fused_qkv: rope's sin", sin, cos.shape, "that of cos")
 
 
-def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> list[jax.ShapeDtypeStruct]:
+def _contract(spec: Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> list[jax.ShapeDtypeStruct]:
     _cache.check_leaves("fused_qkv", cache)
     if "x" in operands:
-        x, k, n = operands["x"], _weights(operands)[0].shape[0], sum(spec.widths(cache))
+        x, k, n = operands["x"], weights_of(operands)[0].shape[0], sum(spec.widths(cache))
         projection.check_inputs(
             "fused_qkv", x, operands.get("norm"), operands.get("bias"), operands.get("addend"), k, n
         )
@@ -77,7 +54,7 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     checks.dtype("fused_qkv: slots", slots.dtype, [jnp.int32, jnp.int64])
     if slots.shape != rows:
         raise ValueError(f"fused_qkv: slots has shape {slots.shape}; it must be {rows}, one per row of x")
-    for name in _HEAD_NORMS:
+    for name in HEAD_NORMS:
         checks.floats(f"fused_qkv: {name}", operands.get(name), (head_dim,), "the cache's head_dim")
     if "rope" in operands:
         cos, sin = operands["rope"]
@@ -86,64 +63,27 @@ def _contract(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> 
     return [jax.ShapeDtypeStruct((*rows, spec.q_heads, head_dim), spec.q_dtype), pages, pages]
 
 
-def _rotated(heads: jax.Array, rope: Sequence[jax.Array]) -> jax.Array:
-    cos, sin = (table[..., None, :] for table in rope)
-    low, high, unturned = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, unturned], axis=-1)
-
-
-def _rounded(heads: jax.Array, scale: ArrayLike, dtype: np.dtype) -> jax.Array:
-    heads = heads / scale
-    if dtype == jnp.float8_e4m3fn:  # whose cast gives NaN on overflow
-        heads = jnp.clip(heads, -_LARGEST_E4M3, _LARGEST_E4M3)
-    return heads.astype(dtype)
-
-
-def _stored(pages: jax.Array, slots: jax.Array, heads: jax.Array) -> jax.Array:
-    count, page_size = pages.shape[:2]
-    capacity = count * page_size
-    slots = jnp.where((slots >= 0) & (slots < capacity), slots, capacity)  # a negative index would wrap, not drop
-    return pages.at[slots // page_size, slots % page_size].set(heads, mode="drop")
-
-
-def _reference(spec: _Spec, cache: PagedKVCache, slots: jax.Array, **operands: Any) -> list[jax.Array]:
-    if "x" in operands:
-        parts = [projection.reference(operands["x"], w, operands.get("norm"), spec.eps) for w in _weights(operands)]
-        total = plus(plus(jnp.concatenate(parts, axis=-1), operands.get("bias")), operands.get("addend"))
-        projected = _split(total, spec.widths(cache))
-    else:
-        projected = operands["projected"]
-    head_dim = cache.k.shape[-1]
-    by_head = (flat.reshape(*slots.shape, flat.shape[-1] // head_dim, head_dim) for flat in projected)
-    q, k, v = (
-        rms_norm(heads, operands.get(name), spec.eps) if name in spec.head_norms else heads
-        for name, heads in zip(_HEAD_NORMS, by_head, strict=True)
-    )
-    if "rope" in operands:
-        q, k = _rotated(q, operands["rope"]), _rotated(k, operands["rope"])
-    return [
-        _rounded(q, operands.get("q_scale", 1), spec.q_dtype),
-        _stored(cache.k, slots, _rounded(k, cache.k_scale, cache.k.dtype)),
-        _stored(cache.v, slots, _rounded(v, cache.v_scale, cache.v.dtype)),
-    ]
-
-
-def _launch(spec: _Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> Launch:
+def _launch(spec: Spec, cache: PagedKVCache, slots: Any, **operands: Any) -> Launch:
     *_, kv_heads, head_dim = cache.k.shape
     options = {"q_heads": spec.q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "eps": spec.eps}
-    options |= {f"has_{name}": name in spec.head_norms for name in _HEAD_NORMS}
+    options |= {f"has_{name}": name in spec.head_norms for name in HEAD_NORMS}
     if "rope" in operands:
         options["angles"] = operands["rope"][0].shape[-1]
     if "x" not in operands:
         return Launch(options)
-    product = projection.launch(operands["x"], _weights(operands)[0].format, operands.get("norm"), spec.eps)
+    product = projection.launch(operands["x"], weights_of(operands)[0].format, operands.get("norm"), spec.eps)
     # Where a GPU or a format takes a second launch for the heads, the first leaves its sums here, some rows at a time.
     rows = jax.core.min_dim(math.prod(slots.shape), extension.load().PROJECTED_ROWS)
     scratch = {**product.scratch, "projected": jax.ShapeDtypeStruct((rows, sum(spec.widths(cache))), jnp.float32)}
     return Launch({**product.options, **options}, scratch, product.padding)
 
 
-_FUSED_QKV = Operation(
+def _jvp(spec: Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
+    results = _FUSED_QKV(spec, implementation, **operands)
+    return results, result_tangents(spec, implementation, operands, tangents, results)
+
+
+_FUSED_QKV: Operation = Operation(
     name="fused_qkv",
     operands={
         # A call has `x` with one `joined` weight or three `separate` ones, or else it has Q, K and V `projected`.
@@ -161,14 +101,14 @@ _FUSED_QKV = Operation(
             "v_scale": Buffer(Access.EARLY),
         },
         "slots": Buffer(Access.EARLY),
-        **dict.fromkeys(_HEAD_NORMS, Buffer(Access.EARLY)),
+        **dict.fromkeys(HEAD_NORMS, Buffer(Access.EARLY)),
         "rope": {"cos": Buffer(Access.EARLY), "sin": Buffer(Access.EARLY)},
         "q_scale": Buffer(Access.EARLY),
     },
     results=("q_out", "k_out", "v_out"),
     options={
         **projection.OPTIONS,
-        **{f"has_{name}": bool for name in _HEAD_NORMS},
+        **{f"has_{name}": bool for name in HEAD_NORMS},
         "q_heads": int,
         "kv_heads": int,
         "head_dim": int,
@@ -177,8 +117,9 @@ _FUSED_QKV = Operation(
     },
     scratch=(*projection.SCRATCH, "projected"),
     contract=_contract,
-    reference=_reference,
+    reference=reference,
     launch=_launch,
+    jvp=_jvp,
 )
 
 
@@ -208,7 +149,7 @@ def _one_kernel_reads(weights: Sequence[QuantizedWeight]) -> bool:
 
 
 def _on_device(
-    spec: _Spec,
+    spec: Spec,
     implementation: str | None,
     weights: Sequence[QuantizedWeight],
     x: jax.Array,
@@ -224,7 +165,7 @@ def _on_device(
         joined, separate = (first, None) if len(weights) == 1 else (None, tuple(weights))
         return _FUSED_QKV(spec, implementation, x=x, joined=joined, separate=separate, norm=norm, **added, **for_heads)
 
-    parts = {name: _split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
+    parts = {name: split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
     projected = []
     for i, w in enumerate(weights):
         own: dict[str, Any] = {name: pieces[i] for name, pieces in parts.items()}
@@ -244,7 +185,7 @@ def _badly_split(found: str) -> ValueError:
 
 def _on_mesh(
     mesh: meshes.AnyMesh,
-    spec: _Spec,
+    spec: Spec,
     implementation: str | None,
     weights: list[QuantizedWeight],
     cache: PagedKVCache,
@@ -261,9 +202,7 @@ def _on_mesh(
                 f"cache as {meshes.spec((), (), heads)}"
             )
     # Each device needs its own part of what is added to Q, to K and to V.
-    parts = {
-        name: _split(meshes.moved(mesh, array, meshes.spec()), spec.widths(cache)) for name, array in added.items()
-    }
+    parts = {name: split(meshes.moved(mesh, array, meshes.spec()), spec.widths(cache)) for name, array in added.items()}
     by_heads = {name: meshes.spec(*[()] * (array.ndim - 1), heads) for name, array in added.items()}
 
     def on_shards(parts: dict[str, list[jax.Array]], **shards: Any) -> list[jax.Array]:
@@ -327,7 +266,7 @@ def fused_qkv(
 ) -> tuple[jax.Array, PagedKVCache]:
     """Projects `x` to Q, K and V, normalizes the heads, rotates Q and K, and stores K and V.
 
-    Only the results are rounded.
+    Only the results are rounded. It has gradients in every float array but `w` and the scales.
 
     Args:
       x: bfloat16, float16 or float32 `[..., K]`.
@@ -358,10 +297,10 @@ def fused_qkv(
     if q_scale is not None:
         operands["q_scale"] = checks.scale("fused_qkv: q_scale", q_scale)
     q_dtype = np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn)
-    norms = zip(_HEAD_NORMS, (q_norm, k_norm, v_norm), strict=True)
+    norms = zip(HEAD_NORMS, (q_norm, k_norm, v_norm), strict=True)
     head_norms = {name: value for name, value in norms if value is not None and value is not False}
     gains = {name: value for name, value in head_norms.items() if value is not True}
-    spec = _Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps), tuple(head_norms))
+    spec = Spec(q_heads, q_dtype, checks.positive("fused_qkv: eps", eps), tuple(head_norms))
 
     k, n = weights[0].shape[0], sum(spec.widths(operands["cache"]))
     check_activations("fused_qkv", x, (k, n))

@@ -1,0 +1,376 @@
+"""The gradients of `fused_qkv`, `paged_attention` and `gated_delta_rule`, against those of plain float64 models."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from delta_oracle import Layer
+from oracle import activations, bits, random_weight, relative_error
+
+from jax_nvfp4 import DeltaState, PagedKVCache, chain, fused_qkv, gated_delta_rule, paged_attention, shard
+from jax_nvfp4._ops import attention_backward, delta_backward
+
+E4M3 = "float8_e4m3fn"
+BOUND = 2e-2
+TIGHT = 5e-3  # where only the gradient itself is rounded, and a GPU multiplies in TF32
+K_SCALE, V_SCALE = np.float32(0.03), np.float32(0.5)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that short sequences have several, and a last one that is not full."""
+    monkeypatch.setattr(attention_backward, "_MOST_QUERIES", 9)
+    monkeypatch.setattr(attention_backward, "_MOST_KEYS", 10)
+    monkeypatch.setattr(delta_backward, "_MOST_CHUNKS", 2)
+
+
+def normal(seed, **shapes):
+    """By name, from `(shape, dtype)`."""
+    return {name: activations(*kind, seed + i) for i, (name, kind) in enumerate(shapes.items())}
+
+
+def gradients(function, point, cotangents):
+    """Also checks that the value beside them has the plain call's bits."""
+
+    @jax.jit  # one program, since XLA may give the reference's sums another order in each
+    def run(point, cotangents):
+        out, pull = jax.vjp(lambda arrays: function(**arrays), point)
+        return function(**point), out, *pull(cotangents)
+
+    plain, out, found = jax.device_get(run(point, cotangents))
+    jax.tree.map(lambda got, want: np.testing.assert_array_equal(bits(got), bits(want)), out, plain)
+    return found
+
+
+def exact_gradients(model, point, cotangents):
+    """Any NaN is where nothing may read it, so the model gets a zero there."""
+    point, cotangents = jax.tree.map(lambda array: np.nan_to_num(np.asarray(array).astype("f8")), (point, cotangents))
+    with jax.enable_x64():
+        pull = jax.jit(lambda point, cotangents: jax.vjp(lambda arrays: model(**arrays), point)[1](cotangents)[0])
+        return jax.device_get(pull(point, cotangents))
+
+
+def assert_close(got, want, bound):
+    errors = jax.tree.map(relative_error, got, want)
+    assert all(error <= bound for error in jax.tree.leaves(errors)), errors
+
+
+# The float64 models
+
+
+def rms_norm(x, gain=1):
+    return x / jnp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * gain
+
+
+def rounded(x, dtype):
+    """It counts as the identity."""
+    return x + jax.lax.stop_gradient(x.clip(-448, 448).astype("f4").astype(dtype).astype("f8") - x)
+
+
+def exact_attention(q, k, v, table, positions, window=10**9, soft_cap=None, sinks=None, gate=None):
+    keys, values = (
+        jnp.repeat(pages[table].reshape(len(q), -1, *k.shape[2:]), q.shape[2] // k.shape[2], axis=2) * scale
+        for pages, scale in ((k, K_SCALE), (v, V_SCALE))
+    )
+    logits = jnp.einsum("bshd,bthd->bsht", q, keys) / np.sqrt(q.shape[-1])
+    if soft_cap:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
+    age = positions[..., None, None] - np.arange(keys.shape[1])
+    weights = jnp.exp(logits) * ((age >= 0) & (age < window))
+    total = weights.sum(axis=-1) + (0 if sinks is None else jnp.exp(sinks)) + (positions[..., None] < 0)
+    out = jnp.einsum("bsht,bthd->bshd", weights, values) / total[..., None]
+    return out if gate is None else out * jax.nn.sigmoid(gate)
+
+
+def exact_qkv(dense, slots, rope, x, k, v, norm, bias, addend, q_norm, k_norm, dtype="f8"):
+    kv_heads, head_dim = k.shape[2:]
+    heads = (rms_norm(x, norm) @ dense + bias + addend).reshape(*slots.shape, -1, head_dim)
+    q, keys, values = jnp.split(heads, [heads.shape[-2] - 2 * kv_heads, heads.shape[-2] - kv_heads], axis=-2)
+
+    def turned(heads):
+        cos, sin = (table[..., None, :] for table in rope)
+        low, high, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, low * sin + high * cos, rest], axis=-1)
+
+    def stored(pages, rows):
+        kept = slots >= 0
+        return pages.at[np.divmod(slots[kept], pages.shape[1])].set(rounded(rows[kept], dtype), unique_indices=True)
+
+    keys, values = turned(rms_norm(keys, k_norm)) / K_SCALE, rms_norm(values) / V_SCALE
+    return turned(rms_norm(q, q_norm)), stored(k, keys), stored(v, values)
+
+
+def exact_delta(layer, x, matrix, ring, start, conv, a_log, dt_bias, norm):
+    """One sequence, with tiled heads: its results, its last matrices, and its last four inputs by position."""
+    qkv, z, a, b = jnp.split(x, layer.cuts[:-1], axis=1)
+    inputs = jnp.concatenate([jnp.roll(ring, -start, axis=0), qkv])
+    mixed = jax.nn.silu(sum(conv[:, i] * inputs[1 + i : 1 + i + len(x)] for i in range(4))).reshape(len(x), -1, 128)
+    q, k, v = jnp.split(mixed, [layer.key_heads, 2 * layer.key_heads], axis=1)
+    q, k = (y / jnp.sqrt((y * y).sum(axis=-1, keepdims=True) + 1e-6) for y in (q, k))
+    q, k = (jnp.tile(y, (1, layer.value_heads // layer.key_heads, 1)) for y in (q, k))
+
+    def step(matrix, token):
+        q, k, v, decay, beta = token
+        matrix = matrix * decay[:, None, None]
+        matrix += (beta[:, None] * (v - jnp.einsum("hvk,hk->hv", matrix, k)))[..., None] * k[:, None]
+        return matrix, jnp.einsum("hvk,hk->hv", matrix, q) / np.sqrt(128)
+
+    decay = jnp.exp(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias))
+    matrix, y = jax.lax.scan(step, matrix, (q, k, v, decay, jax.nn.sigmoid(b)))
+    return rms_norm(y, norm).reshape(z.shape) * jax.nn.silu(z), matrix, jnp.roll(inputs[-4:], start + len(x), axis=0)
+
+
+# Attention
+
+# The first two sequences share a page. The second ends in padding, and the third is nothing else.
+TABLE = np.int32([[4, 1, 3], [4, 2, -1], [0, 0, 0]])
+POSITIONS = np.int32([np.arange(17, 42), [*range(16, 30), *[-1] * 11], [-1] * 25])
+SLOTS = np.where(POSITIONS < 0, -1, np.take_along_axis(TABLE, POSITIONS.clip(0) // 16, axis=1) * 16 + POSITIONS % 16)
+
+
+def padded(array):
+    return np.where((POSITIONS < 0).reshape(3, 25, *[1] * (array.ndim - 2)), np.nan, array).astype(array.dtype)
+
+
+def pages(dtype, head_dim=64):
+    """With NaN in every slot that no query reads."""
+    k, v = activations((2, 5, 16, 2, head_dim), "f4") * np.float32([50, 3]).reshape(2, 1, 1, 1, 1)
+    for array in (k, v):
+        array[0] = array[3, 10:] = array[2, 14:] = np.nan
+    return {"k": k.astype(dtype), "v": v.astype(dtype)}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "options"), [(E4M3, 512, {}), ("bfloat16", 64, {"window": 12, "soft_cap": 2.0})]
+)
+def test_attention(dtype, head_dim, options, implementation):
+    shape = (3, 25, 6, head_dim)
+    arrays = jax.tree.map(padded, normal(0, q=(shape, "bfloat16"), gate=(shape, "float16"), dy=(shape, "f4")))
+    dy = arrays.pop("dy")
+    extras = {"gate": arrays["gate"], "sinks": np.float32([-np.inf, 0, 1, 2, 3, -1])} if options else {}
+    point = {"q": arrays["q"], **pages(dtype, head_dim), **extras}
+
+    def run(q, k, v, **extras):
+        cache = PagedKVCache(k, v, K_SCALE, V_SCALE)
+        given = {"out_dtype": "float32", "implementation": implementation, **options, **extras}
+        return paged_attention(q, cache, TABLE, POSITIONS, **given)
+
+    got = gradients(run, point, dy)
+    model = functools.partial(exact_attention, table=TABLE, positions=POSITIONS, **options)
+    assert_close(got, exact_gradients(model, point, dy), TIGHT)
+    assert not got["q"][POSITIONS < 0].any() and not got["k"][np.isnan(point["k"])].any()
+
+
+def test_a_bad_value_spoils_the_gradients_of_just_the_queries_that_see_it():
+    cache = pages("bfloat16")
+    cache["v"][3, 5, 1, 7] = np.inf  # position 37 of the first sequence, in the second KV head
+    cache, q = PagedKVCache(**cache, k_scale=K_SCALE, v_scale=V_SCALE), activations((3, 25, 2, 64))
+    dq = jax.jit(jax.grad(lambda q: paged_attention(q, cache, TABLE, POSITIONS, out_dtype="float32").sum()))(q)
+    want = np.broadcast_to((POSITIONS >= 37)[..., None, None] & (np.arange(2) == 1)[:, None], q.shape)
+    np.testing.assert_array_equal(np.isnan(dq), want)
+
+
+# A layer of attention
+
+K, WIDTHS = 96, (256, 128, 128)
+ANGLES = np.random.default_rng(0).uniform(0, 100, (3, 25, 24))
+ROPE = np.cos(ANGLES).astype("f4"), np.sin(ANGLES).astype("f4")
+
+
+def layer_inputs():
+    gains = {"norm": (K, "f4"), "q_norm": (64, "f4"), "k_norm": (64, "bfloat16")}
+    point = normal(0, x=((3, 25, K), "f4"), bias=(512, "f4"), addend=((3, 25, 512), "bfloat16"), **gains)
+    return point | {name: padded(point[name]) for name in ("x", "addend")}
+
+
+def test_fused_qkv_of_three_formats_and_the_cache_that_it_is_given(implementation):
+    pairs = [random_weight(format, K, n) for format, n in zip(("nvfp4", "bf16", "Q8_0"), WIDTHS, strict=True)]
+    weights, dense = tuple(w for w, _ in pairs), np.concatenate([values for _, values in pairs], axis=1)
+    point = layer_inputs() | pages("bfloat16")
+    dq, dk, dv = normal(9, q=((3, 25, 4, 64), "f4"), **dict.fromkeys("kv", ((5, 16, 2, 64), "bfloat16"))).values()
+    cotangents = (dq * (SLOTS >= 0)[..., None, None], dk, dv)
+
+    def run(x, k, v, **arrays):
+        cache = PagedKVCache(k, v, K_SCALE, V_SCALE)
+        q, cache = fused_qkv(x, weights, cache, SLOTS, rope=ROPE, v_norm=True, implementation=implementation, **arrays)
+        return q, cache.k, cache.v
+
+    want = exact_gradients(functools.partial(exact_qkv, dense, SLOTS, ROPE), point, cotangents)
+    assert_close(gradients(run, point, cotangents), want, TIGHT)
+
+
+def attention_layer(w, cache, x, addend, cuts=(), implementation=None, q_scale=None, **arrays):
+    """`cuts` makes several calls of `fused_qkv`."""
+    given, queries = {"q_scale": q_scale, "implementation": implementation}, []
+    for some in map(slice, (0, *cuts), (*cuts, None)):
+        own = {"addend": addend[:, some], "rope": [table[:, some] for table in ROPE]}
+        q, cache = fused_qkv(x[:, some], w, cache, SLOTS[:, some], v_norm=True, **own, **given, **arrays)
+        queries.append(q)
+    q = jnp.concatenate(queries, axis=1) if cuts else q
+    return paged_attention(q, cache, TABLE, POSITIONS, out_dtype="float32", **given), cache
+
+
+def exact_layer_gradients(dense, dtype, point, dy, q_scale=None):
+    def model(**arrays):
+        before = {name: jnp.nan_to_num(array.astype("f8")) for name, array in pages(dtype).items()}
+        q, k, v = exact_qkv(dense, SLOTS, ROPE, dtype=dtype, **before, **arrays)
+        return exact_attention(rounded(q / q_scale, E4M3) * q_scale if q_scale else q, k, v, TABLE, POSITIONS)
+
+    return exact_gradients(model, point, dy)
+
+
+@pytest.mark.parametrize(("dtype", "options"), [("float16", {"cuts": [7]}), (E4M3, {"q_scale": 0.05})])
+def test_a_tiny_gradient_gets_through_a_narrow_cache(dtype, options, implementation):
+    """As the decoder has it: in a chain, under `checkpoint`, and with the cache as a result that nothing reads."""
+    (w, dense), point = random_weight("nvfp4", K, 512), layer_inputs()
+    cache, dy = PagedKVCache(**pages(dtype), k_scale=K_SCALE, v_scale=V_SCALE), 1e-9 * activations((3, 25, 4, 64), "f4")
+    layer = jax.checkpoint(chain(functools.partial(attention_layer, implementation=implementation, **options)))
+    got = gradients(lambda **arrays: layer(w, cache, **arrays)[0], point, dy)
+    assert_close(got, exact_layer_gradients(dense, dtype, point, dy, options.get("q_scale")), BOUND)
+
+
+def test_a_layer_split_by_heads_with_a_gradient_for_each_example():
+    mesh = jax.make_mesh((2,), ("tp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    (w, dense), point = random_weight("nvfp4", K, 512), layer_inputs()
+    dy = activations((2, 3, 25, 4, 64), "f4")
+
+    def loss(x, dy, w, cache):
+        return (attention_layer(w, cache, **point | {"x": x})[0] * dy).sum()
+
+    with jax.set_mesh(mesh):
+        split = shard(w, jax.P(None, "tp"), sections=WIDTHS)
+        cache = PagedKVCache(**jax.device_put(pages(E4M3), jax.P(None, None, "tp")), k_scale=K_SCALE, v_scale=V_SCALE)
+        got = jax.jit(jax.vmap(jax.grad(loss), (None, 0, None, None)))(point["x"], dy, split, cache)
+    assert relative_error(np.asarray(got)[1], exact_layer_gradients(dense, E4M3, point, dy[1])["x"]) <= BOUND
+
+
+# The delta rule
+
+DELTA = Layer.random(np.random.default_rng(0), 2, 4)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_delta_rule(implementation):
+    """One row goes on from its slot, and one starts anew in a slot of NaN. The third is padding, with NaN there too."""
+    slots, starts, lengths = np.int32([[2, 0, 3], [6, 0, -1], [139, 2, 139]])
+    is_real = (np.arange(141) < lengths[:, None]) & (starts[:, None] >= 0)
+    x, dy = (
+        np.where(is_real[..., None], array, np.nan)
+        for array in (DELTA.inputs(np.random.default_rng(1), 3, 141), activations((3, 141, 512), "f4"))
+    )
+    pool = {"recurrent": ((4, 4, 128, 128), "f4"), "ring": ((4, 4, 1024), "f4")}
+    point = {"qkvz": x[..., :-8].astype("bfloat16"), "ab": x[..., -8:], **normal(2, **pool), **DELTA.weights}
+    for name in pool:
+        point[name][[0, 3]] = np.nan
+    cotangents = (dy, *normal(4, **pool).values())
+
+    def run(qkvz, ab, recurrent, ring, **weights):
+        given = {"lengths": lengths, "tiled_heads": True, "out_dtype": "float32", "implementation": implementation}
+        out, state = gated_delta_rule((qkvz, ab), DeltaState(recurrent, ring), slots, starts, **given, **weights)
+        return out, state.recurrent, state.conv
+
+    def model(qkvz, ab, recurrent, ring, **weights):
+        x, out = jnp.concatenate([qkvz, ab], axis=-1), jnp.zeros(dy.shape)
+        for row, (slot, start, length) in enumerate(zip(slots[:2], starts[:2], lengths[:2], strict=True)):
+            own = recurrent[slot] * (start > 0), ring[slot] * (start > 0)
+            y, matrix, inputs = exact_delta(DELTA, x[row, :length], *own, start, **weights)
+            out, recurrent, ring = (
+                out.at[row, :length].set(y),
+                recurrent.at[slot].set(matrix),
+                ring.at[slot].set(inputs),
+            )
+        return out, recurrent, ring
+
+    got, want = gradients(run, point, cotangents), exact_gradients(model, point, cotangents)
+    assert_close(got, want, TIGHT)
+    for name in pool:  # by itself, since the slots that pass their cotangents on would hide it
+        assert relative_error(got[name][2], want[name][2]) <= TIGHT
+
+
+# Memory, and what is refused
+
+
+def attention_loss(q, k):
+    positions = jnp.arange(q.shape[1], dtype=jnp.int32)[None]
+    cache = PagedKVCache(k, k, K_SCALE, V_SCALE)
+    return paged_attention(q, cache, positions[:, ::16] // 16, positions, out_dtype="float32").sum()
+
+
+def delta_loss(x, **options):
+    zero = np.zeros(1, "i4")
+    return gated_delta_rule(x, DeltaState.create(1, 2, 4), zero, zero, **DELTA.weights, **options)[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shapes", "most"),
+    [
+        (attention_loss, lambda n: [(1, n, 2, 64), (n // 16, 16, 1, 64)], 4096),  # a row of scores takes 131,072
+        (delta_loss, lambda n: [(1, n, DELTA.cuts[-1])], 32768),  # and a state 262,144
+    ],
+    ids=["attention", "delta"],
+)
+def test_the_backward_pass_takes_few_bytes_for_each_further_token(loss, shapes, most):
+    def temporary(tokens):
+        arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes(tokens)]
+        compiled = jax.jit(jax.grad(loss, range(len(arrays)))).lower(*arrays).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert 0 < temporary(16384) - temporary(8192) <= 8192 * most
+
+
+def step(x, cache, q_scale=None, softmax_scale=None, write=fused_qkv):
+    zeros = np.zeros((1, 1), "i4")
+    q, cache = write(x, oracle.ones(192), cache, zeros, q_scale=q_scale)
+    out = paged_attention(q, cache, zeros, zeros, q_scale=q_scale, softmax_scale=softmax_scale, out_dtype="float32")
+    return out.sum(), cache
+
+
+def test_under_grad_the_same_kernels_run():
+    x, cache = np.ones((1, 1, 256), "f4"), PagedKVCache.create(1, 16, 1, 64)
+    calls = oracle.cuda_calls(jax.value_and_grad(step, has_aux=True), x, cache)
+    assert calls == ["fused_qkv", "paged_attention"]
+    assert oracle.cuda_calls(jax.value_and_grad(delta_loss), np.ones((1, 9, 1544), "f4")) == ["gated_delta_rule"]
+
+
+NARROW = r"float8_e4m3fn, which cannot hold a gradient.*use a bfloat16 cache"
+REFUSED = {
+    "fused_qkv has no derivative in cache.k_scale": lambda x, cache: step(
+        x, dataclasses.replace(cache, k_scale=x.sum())
+    ),
+    "fused_qkv has no derivative in q_scale": lambda x, cache: step(x, cache, q_scale=x.sum()),
+    "paged_attention has no derivative in q_scale or softmax_scale": lambda x, cache: step(x, cache, None, x.sum()),
+    "paged_attention has no derivative in cache.v_scale": lambda x, cache: [
+        paged_attention(np.ones((1, 1, 1, 64), "f4"), dataclasses.replace(cache, v_scale=x.sum()), [[0]], [[0]]).sum()
+    ],
+    "fused_qkv: a quantized weight has no derivative": lambda x, cache: [
+        fused_qkv(x, dataclasses.replace(oracle.ones(192), _scale=x.sum()), cache, [[0]])[0].sum()
+    ],
+    f"cache.k has been rounded to {NARROW}": lambda x, cache: [step(x, cache)[1].k.astype("f4").sum()],
+    f"rounded to {NARROW}": lambda x, cache: step(x, cache, write=jax.checkpoint(fused_qkv)),
+    f"cache depends on what is differentiated, and is {NARROW}": lambda x, cache: [
+        jax.lax.scan(lambda cache, _: step(x, cache)[::-1], cache, length=2)[1].sum()
+    ],
+    "paged_attention has no second derivative|fused_qkv has no second derivative": lambda x, cache: [
+        jax.grad(lambda x: step(x, cache)[0])(x).sum()
+    ],
+    "no derivative with save_slots": lambda x, cache: [delta_loss(jnp.resize(x, (1, 1, 1544)), save_slots=[[0]])],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED, ids=lambda message: re.sub(r"\W+", " ", message)[:60])
+def test_what_has_no_gradient_is_refused(message):
+    cache = PagedKVCache.create(1, 16, 1, 64)
+    with pytest.raises(TypeError, match=message):
+        jax.eval_shape(jax.grad(lambda x: REFUSED[message](x, cache)[0]), np.ones((1, 1, 256), "f4"))
+
+
+def test_forward_mode_is_refused():
+    x = np.ones((1, 1, 1544), "f4")
+    with pytest.raises(TypeError, match=r"gated_delta_rule has no derivative in forward mode; use jax\.grad"):
+        jax.jit(lambda x: jax.jvp(delta_loss, [x], [x])).lower(x)
