@@ -56,8 +56,10 @@ def exact_gradients(model, point, cotangents):
 
 
 def assert_close(got, want, bound):
-    errors = jax.tree.map(relative_error, got, want)
-    assert all(error <= bound for error in jax.tree.leaves(errors)), errors
+    errors = {name: relative_error(got[name], want[name]) for name in want}
+    report = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    print(report)
+    assert all(error <= bound for error in errors.values()), report
 
 
 # The float64 models
@@ -89,7 +91,7 @@ def exact_attention(q, k, v, table, positions, window=10**9, soft_cap=None, sink
 
 def exact_qkv(dense, slots, rope, x, k, v, norm, bias, addend, q_norm, k_norm, dtype="f8"):
     kv_heads, head_dim = k.shape[2:]
-    heads = (rms_norm(x, norm) @ dense + bias + addend).reshape(*slots.shape, -1, head_dim)
+    heads = (rounded(rms_norm(x, norm), "bfloat16") @ dense + bias + addend).reshape(*slots.shape, -1, head_dim)
     q, keys, values = jnp.split(heads, [heads.shape[-2] - 2 * kv_heads, heads.shape[-2] - kv_heads], axis=-2)
 
     def turned(heads):
@@ -193,6 +195,7 @@ def test_fused_qkv_of_three_formats_and_the_cache_that_it_is_given(implementatio
     pairs = [random_weight(format, K, n) for format, n in zip(("nvfp4", "bf16", "Q8_0"), WIDTHS, strict=True)]
     weights, dense = tuple(w for w, _ in pairs), np.concatenate([values for _, values in pairs], axis=1)
     point = layer_inputs() | pages("bfloat16")
+    point["x"] = np.nan_to_num(point["x"])  # these weights each take a `matmul`, which knows nothing of padding
     dq, dk, dv = normal(9, q=((3, 25, 4, 64), "f4"), **dict.fromkeys("kv", ((5, 16, 2, 64), "bfloat16"))).values()
     cotangents = (dq * (SLOTS >= 0)[..., None, None], dk, dv)
 

@@ -51,7 +51,7 @@ def _token(
     oldest_first = (position[:, None] + 1 + jnp.arange(TAPS)) % TAPS
     window = jnp.take_along_axis(inputs, oldest_first[..., None], axis=1, mode="clip")
     mixed = jax.nn.silu(jnp.sum(window * weights["conv"].T, axis=1))
-    q, k, v = jnp.split(mixed.reshape(len(x), 2 * key_heads + value_heads, HEAD_DIM), [key_heads, 2 * key_heads], 1)
+    q, k, v = jnp.split(mixed.reshape(x.shape[0], 2 * key_heads + value_heads, HEAD_DIM), [key_heads, 2 * key_heads], 1)
 
     q, k = (y[:, :, None] for y in queries_and_keys(spec, q, k, value_heads))
     decay = jnp.exp(-jnp.exp(weights["a_log"]) * jax.nn.softplus(a + weights["dt_bias"]))
