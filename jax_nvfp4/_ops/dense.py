@@ -1,0 +1,40 @@
+"""`dense_matmul`: a row-invariant product with a dense matrix that is being trained, such as an adapter's."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.projection import rms_norm
+from jax_nvfp4._weight.convert import from_dense
+from jax_nvfp4._weight.weight import QuantizedWeight
+
+
+def pack(w: jax.Array) -> QuantizedWeight:
+    """A bfloat16, float16 or float32 `[K, N]`, without loss."""
+    return from_dense(w, inputs_first=True)
+
+
+def dense_matmul(
+    x: jax.Array, w: jax.Array, *, norm: jax.Array | None = None, eps: float = 1e-6, out_dtype: Any = None
+) -> jax.Array:
+    """`matmul(x, pack(w), ...)`, bit for bit, but differentiable in `w` too. It packs `w` at every call."""
+    return _product(x, w, norm, eps, jnp.dtype(x.dtype if out_dtype is None else out_dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _product(x: jax.Array, w: jax.Array, norm: jax.Array | None, eps: float, out_dtype: Any) -> jax.Array:
+    return matmul(x, pack(w), norm=norm, eps=eps, out_dtype=out_dtype)
+
+
+@_product.defjvp
+def _jvp(eps: float, out_dtype: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+    """Gradients are outside the promise of invariance, so they are XLA's."""
+
+    def plain(x: jax.Array, w: jax.Array, norm: jax.Array | None) -> jax.Array:
+        inputs = x if norm is None else rms_norm(x, norm, eps)
+        return jnp.matmul(inputs, w, preferred_element_type=jnp.float32).astype(out_dtype)
+
+    return _product(*primals, eps, out_dtype), jax.jvp(plain, primals, tangents)[1]
