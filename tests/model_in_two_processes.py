@@ -16,7 +16,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
     address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-memory._FREE_ON_A_CPU = (3 - int(rank)) * 2**30  # as if the second process's devices were fuller
+memory._FREE_IF_UNKNOWN = (3 - int(rank)) * 2**30  # as if the second process's devices were fuller
 
 mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2).T, ("x", "y"))  # the processes' devices alternate
 model = models.load(DATA / "qwen2_bf16", mesh=mesh)
@@ -26,7 +26,7 @@ results = {
     "logits": np.asarray(model.logits([tokens]))[0].tolist(),
     "tokens": out.tokens[0],
     "first_top": list(out.top_logprobs[0][0].items()),
-    "budget": memory.budget(mesh),
+    "free_bytes": memory.free_bytes(mesh),
 }
 jax.distributed.shutdown()  # first, since it waits for both and printing may wait for the reader
 print(f"\nresults {json.dumps(results)}")

@@ -222,7 +222,7 @@ def test_two_processes_plan_alike_and_get_whole_results():
             process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     first, second = (json.loads(re.search(rb"\nresults (.+)", output)[1]) for output in outputs)
-    assert first == second and first["budget"] == int(memory._SHARE * 2 * 2**30)
+    assert first == second and first["free_bytes"] == 2 * 2**30
     want = expected(SMALL)["logits"]
     assert relative_error(np.array(first["logits"]), want) <= TOLERANCE
     tokens, logprobs = map(list, zip(*first["first_top"], strict=True))
