@@ -28,7 +28,7 @@ from jax_nvfp4.models._engine import capacity, memory, sizes
 from jax_nvfp4.models._engine.backoff import Backoff
 from jax_nvfp4.models._mesh import collectives, parts
 from jax_nvfp4.models._mesh.parts import Share
-from jax_nvfp4.models._weights import Split
+from jax_nvfp4.models._weights import Mlp, Split
 
 DEVICES = np.array(jax.devices("cpu"))
 EXPLICIT = Mesh(DEVICES[:4], ("tp",), axis_types=(AxisType.Explicit,))
@@ -76,6 +76,19 @@ def test_selected_inputs_and_outputs_keep_their_values(format):
     part = select_outputs(jax.device_get(select_inputs(jax.device_get(w), inputs)), outputs)
     want = np.where(inputs[:, None] >= 0, values[inputs][:, outputs], 0)
     np.testing.assert_allclose(jax_nvfp4.dequantize(part), want, rtol=1e-6, atol=1e-7)
+
+
+def test_the_parts_of_an_mlp_add_up_to_it():
+    """What no checkpoint here has: a gate and an up apart, biases, and a width that ends inside a block."""
+    (gate, a), (down, b) = oracle.random_weight("bf16", 8, 200), oracle.random_weight("fp8_block", 200, 8)
+    biases, last = oracle.activations((2, 200), "f4"), oracle.activations(8, "f4")
+    mlp = Mlp(norm=None, gate_up=(gate, gate), gate_up_bias=tuple(biases), glu="silu", down=down, down_bias=last)
+    total = 0
+    for rank in range(3):
+        part = parts._by_features(jax.device_get(mlp), Share(rank, 3))
+        g, u = (np.float64(jax_nvfp4.dequantize(w)) + c for w, c in zip(part.gate_up, part.gate_up_bias, strict=True))
+        total += (g * u) @ np.float64(jax_nvfp4.dequantize(part.down)) + part.down_bias
+    assert relative_error(total, ((a + biases[0]) * (a + biases[1])) @ b + last) <= 1e-6
 
 
 def test_a_cut_through_a_block_is_refused_with_the_counts_that_work():
