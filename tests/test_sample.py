@@ -208,7 +208,7 @@ def small_expected(seeds, positions, **settings):
     ],
 )
 def test_the_forms_of_a_seed(seeds, meaning, implementation):
-    got = sample(SMALL, seeds, [3, -1], temperature=5, implementation=implementation)
+    got = sample(SMALL, seeds, [3, -1], temperature=[5, 5], implementation=implementation)
     np.testing.assert_array_equal(got, small_expected(meaning, [3, -1], temperature=5))
 
 

@@ -92,8 +92,10 @@ def _positions(positions: Any) -> checks.Array:
 def _setting(name: str, value: Any) -> checks.Array | None:
     """A setting in the kernel's dtype, or `None` for a filter that is known to be off in every row."""
     what = f"sample: {name}"
-    convert = checks.int32_indices if name == "top_k" else checks.real
-    data, given = convert(what, value), checks.array(what, value)
+    given = checks.array(what, value)
+    if name != "top_k" and jnp.issubdtype(given.dtype, jnp.integer):
+        given = given.astype(np.float32)  # such as `temperature=0`
+    data = checks.int32_indices(what, given) if name == "top_k" else checks.real(what, given)
     if isinstance(given, jax.core.Tracer):
         return data
     given = np.asarray(given)
