@@ -54,8 +54,9 @@ def _free_bytes(device: jax.Device) -> int:
 
 
 def create(layout: list[Entry], sizes: Mapping[int, int]) -> list[Any]:
+    """A pool that is still empty gets one block, since XLA cannot take an empty array into a `shard_map`."""
     shapes = [
-        jax.tree.map(lambda leaf, pool=pool: leaf.update(shape=(sizes[pool], *leaf.shape[1:])), block)
+        jax.tree.map(lambda leaf, pool=pool: leaf.update(shape=(max(sizes[pool], 1), *leaf.shape[1:])), block)
         for pool, block in layout
     ]
     leaves, structure = jax.tree.flatten(shapes)
