@@ -13,7 +13,7 @@ from delta_oracle import Layer
 from oracle import activations, bits, random_weight, relative_error
 
 from jax_nvfp4 import DeltaState, PagedKVCache, chain, fused_qkv, gated_delta_rule, paged_attention, shard
-from jax_nvfp4._ops import attention_backward, delta_backward
+from jax_nvfp4._ops import attention_backward, attention_reference, delta_backward
 
 E4M3 = "float8_e4m3fn"
 BOUND = 2e-2
@@ -24,6 +24,7 @@ K_SCALE, V_SCALE = np.float32(0.03), np.float32(0.5)
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that short sequences have several, and a last one that is not full."""
+    monkeypatch.setattr(attention_reference, "_MOST_QUERIES", 9)
     monkeypatch.setattr(attention_backward, "_MOST_QUERIES", 9)
     monkeypatch.setattr(attention_backward, "_MOST_KEYS", 10)
     monkeypatch.setattr(delta_backward, "_MOST_CHUNKS", 2)
@@ -35,7 +36,7 @@ def normal(seed, **shapes):
 
 
 def gradients(function, point, cotangents):
-    """Also checks that the value beside them has the plain call's bits."""
+    """With the first result as `value`, which must have the plain call's bits."""
 
     @jax.jit  # one program, since XLA may give the reference's sums another order in each
     def run(point, cotangents):
@@ -44,21 +45,24 @@ def gradients(function, point, cotangents):
 
     plain, out, found = jax.device_get(run(point, cotangents))
     jax.tree.map(lambda got, want: np.testing.assert_array_equal(bits(got), bits(want)), out, plain)
-    return found
+    return found | {"value": jax.tree.leaves(out)[0]}
 
 
 def exact_gradients(model, point, cotangents):
     """Any NaN is where nothing may read it, so the model gets a zero there."""
     point, cotangents = jax.tree.map(lambda array: np.nan_to_num(np.asarray(array).astype("f8")), (point, cotangents))
+
+    def run(point, cotangents):
+        out, pull = jax.vjp(lambda arrays: model(**arrays), point)
+        return pull(cotangents)[0] | {"value": jax.tree.leaves(out)[0]}
+
     with jax.enable_x64():
-        pull = jax.jit(lambda point, cotangents: jax.vjp(lambda arrays: model(**arrays), point)[1](cotangents)[0])
-        return jax.device_get(pull(point, cotangents))
+        return jax.device_get(jax.jit(run)(point, cotangents))
 
 
 def assert_close(got, want, bound):
     errors = {name: relative_error(got[name], want[name]) for name in want}
     report = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
-    print(report)
     assert all(error <= bound for error in errors.values()), report
 
 
@@ -205,6 +209,7 @@ def test_fused_qkv_of_three_formats_and_the_cache_that_it_is_given(implementatio
         return q, cache.k, cache.v
 
     want = exact_gradients(functools.partial(exact_qkv, dense, SLOTS, ROPE), point, cotangents)
+    del want["value"]  # which is NaN in the padding
     assert_close(gradients(run, point, cotangents), want, TIGHT)
 
 
@@ -313,7 +318,7 @@ def delta_loss(x, **options):
 @pytest.mark.parametrize(
     ("loss", "shapes", "most"),
     [
-        (attention_loss, lambda n: [(1, n, 2, 64), (n // 16, 16, 1, 64)], 4096),  # a row of scores takes 131,072
+        (attention_loss, lambda n: [(1, n, 2, 64), (n // 16, 16, 1, 64)], 32768),  # all the scores would take 196,608
         (delta_loss, lambda n: [(1, n, DELTA.cuts[-1])], 32768),  # and a state 262,144
     ],
     ids=["attention", "delta"],
@@ -321,7 +326,7 @@ def delta_loss(x, **options):
 def test_the_backward_pass_takes_few_bytes_for_each_further_token(loss, shapes, most):
     def temporary(tokens):
         arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes(tokens)]
-        compiled = jax.jit(jax.grad(loss, range(len(arrays)))).lower(*arrays).compile()
+        compiled = jax.jit(jax.value_and_grad(loss, range(len(arrays)))).lower(*arrays).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert 0 < temporary(16384) - temporary(8192) <= 8192 * most
@@ -359,9 +364,7 @@ REFUSED = {
     f"cache depends on what is differentiated, and is {NARROW}": lambda x, cache: [
         jax.lax.scan(lambda cache, _: step(x, cache)[::-1], cache, length=2)[1].sum()
     ],
-    "paged_attention has no second derivative|fused_qkv has no second derivative": lambda x, cache: [
-        jax.grad(lambda x: step(x, cache)[0])(x).sum()
-    ],
+    "has no second derivative": lambda x, cache: [jax.grad(lambda x: step(x, cache)[0])(x).sum()],
     "no derivative with save_slots": lambda x, cache: [delta_loss(jnp.resize(x, (1, 1, 1544)), save_slots=[[0]])],
 }
 

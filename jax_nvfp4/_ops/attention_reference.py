@@ -1,12 +1,15 @@
-"""Paged attention in plain JAX, with all its scores at once. It is the specification of `cc/attention/`."""
+"""Paged attention in plain JAX. It is the specification of `cc/attention/`."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._cache import PagedKVCache
+
+_MOST_QUERIES = 512  # of a sequence at a time, so that the scores' memory is linear in the length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,7 @@ def _contexts(cache: PagedKVCache, page_table: jax.Array) -> tuple[jax.Array, ja
     return jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0)
 
 
-def reference(
+def _attend(
     spec: Spec,
     q: jax.Array,
     cache: PagedKVCache,
@@ -39,7 +42,7 @@ def reference(
     q_scale: jax.Array | float = 1.0,
     sinks: jax.Array | None = None,
     gate: jax.Array | None = None,
-) -> list[jax.Array]:
+) -> jax.Array:
     """In the einsums, s is a query, t a token of the context, h a KV head, g one of its Q heads, and d a feature."""
     keys, values = _contexts(cache, page_table)
     length, kv_heads, head_dim = keys.shape[-3:]
@@ -64,4 +67,17 @@ def reference(
         factors = jax.nn.sigmoid(gate.astype(jnp.float32)).reshape(out.shape)
         out = jnp.where(jnp.isnan(factors).any(axis=-1, keepdims=True), jnp.nan, out * factors)  # as a bad value does
     out = jnp.where(positions < 0, 0, out)  # padding
-    return [out.reshape(q.shape).astype(spec.out_dtype)]
+    return out.reshape(q.shape).astype(spec.out_dtype)
+
+
+def reference(spec: Spec, **operands: Any) -> list[jax.Array]:
+    shape, axis = operands["q"].shape, operands["positions"].ndim - 1  # that of the queries
+    if jax.export.is_symbolic_dim(shape[axis]) or shape[axis] <= _MOST_QUERIES:
+        return [_attend(spec, **operands)]
+    by_query = {
+        name: jnp.moveaxis(jnp.expand_dims(operands.pop(name), axis + 1), axis, 0)
+        for name in ("q", "positions", "gate")
+        if name in operands
+    }
+    out = jax.lax.map(lambda one: _attend(spec, **one, **operands), by_query, batch_size=_MOST_QUERIES)
+    return [jnp.moveaxis(out, 0, axis).reshape(shape)]

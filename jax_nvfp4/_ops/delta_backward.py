@@ -36,6 +36,30 @@ class _Chunks(NamedTuple):
     beta: jax.Array
 
 
+@jax.custom_jvp
+def _inverse(lower: jax.Array) -> jax.Array:
+    """Of the identity plus what is below the diagonal of `lower`.
+
+    The inverses of two neighbouring diagonal blocks, P and Q, with C below P, make one of twice the size, whose corner
+    is -Q C P. Not `triangular_solve`: on the CPU, several at once can take every thread and deadlock.
+    """
+    t, s = np.indices((_CHUNK, _CHUNK))[:, None, None, None]
+    sizes = 2 ** np.arange(_CHUNK.bit_length() - 1)
+    corners = np.stack([(t // size % 2 == 1) & (s // size == t // size - 1) for size in sizes])
+    times = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+    def double(inverse: jax.Array, is_corner: jax.Array) -> tuple[jax.Array, None]:
+        return inverse - times(times(inverse, jnp.where(is_corner, lower, 0)), inverse), None
+
+    return jax.lax.scan(double, jnp.where(t == s, 1, zeros_beside(lower, lower.shape)), corners)[0]
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*primals)
+    return inverse, -inverse @ jnp.tril(tangents[0], k=-1) @ inverse
+
+
 def _recurrence(matrix: jax.Array, chunks: _Chunks) -> tuple[jax.Array, jax.Array]:
     """The last state, and each token's state times its query.
 
@@ -50,8 +74,7 @@ def _recurrence(matrix: jax.Array, chunks: _Chunks) -> tuple[jax.Array, jax.Arra
     between = jnp.exp(jnp.cumsum(jnp.where(is_earlier, log_decay[..., None], 0), axis=-2))
     between = jnp.where(is_earlier.swapaxes(-1, -2), 0, between)
     system = beta[..., None] * between * jnp.einsum("nbhtk,nbhsk->nbhts", k, k)
-    diagonal = beta[..., None] * np.eye(_CHUNK, dtype=np.float32)[None, None, None]
-    solved = jax.lax.linalg.triangular_solve(system, diagonal, left_side=True, lower=True, unit_diagonal=True)
+    solved = _inverse(system) * beta[..., None, :]
 
     def advance(matrix: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         u_from_zero, readers, writers, decay = chunk
