@@ -48,7 +48,7 @@ def _inverse(lower: jax.Array) -> jax.Array:
     corners = np.stack([(t // size % 2 == 1) & (s // size == t // size - 1) for size in sizes])
     times = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
-    def double(inverse: jax.Array, is_corner: jax.Array) -> tuple[jax.Array, None]:
+    def double(inverse: jax.Array, is_corner: Any) -> tuple[jax.Array, None]:
         return inverse - times(times(inverse, jnp.where(is_corner, lower, 0)), inverse), None
 
     return jax.lax.scan(double, jnp.where(t == s, 1, zeros_beside(lower, lower.shape)), corners)[0]
@@ -76,7 +76,7 @@ def _recurrence(matrix: jax.Array, chunks: _Chunks) -> tuple[jax.Array, jax.Arra
     system = beta[..., None] * between * jnp.einsum("nbhtk,nbhsk->nbhts", k, k)
     solved = _inverse(system) * beta[..., None, :]
 
-    def advance(matrix: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def advance(matrix: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
         u_from_zero, readers, writers, decay = chunk
         u = u_from_zero - jnp.einsum("bhtk,bhvk->bhtv", readers, matrix)
         return matrix * decay + jnp.einsum("bhtv,bhtk->bhvk", u, writers), (matrix, u)
