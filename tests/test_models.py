@@ -187,10 +187,11 @@ def test_new_lengths_compile_nothing():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
-def step_arguments(model, draft=None, temperature=0):
+def step_arguments(model, draft=None, temperature=0, adapters=None):
     """The arrays that `one_step` takes, for three sequences."""
     settings = Settings(20, temperature, top_k=None, top_p=1, min_p=0, seed=0)
-    running = generate.start(model._network, [new_request(model._network, "", "", [1], settings) for _ in "abc"], draft)
+    network = model._network.with_adapters("", adapters)
+    running = generate.start(network, [new_request(network, "", "", [1], settings) for _ in "abc"], draft)
     plan = running.scheduler.plan()
     running.resize()
     return running.runner.decode_arguments(plan)[:5]

@@ -1,7 +1,8 @@
-"""The forward pass of every family, in public operations alone. `_weights.py` has what it reads.
+"""The forward pass of every family, in public operations but for training's `dense_matmul`.
 
 Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
-bits in a prompt as in a decode step, whatever shares the call. Shapes are written with B rows of S tokens each.
+bits in a prompt as in a decode step, whatever shares the call. `_weights.py` has what it reads. Shapes are written with
+B rows of S tokens each.
 
 On a mesh each device runs this on its part of the weights, and `split` is not None. The residual stream is whole on
 every device, so the products that add to it are first summed over the devices, in a fixed order.
@@ -29,9 +30,10 @@ from jax_nvfp4 import (
     rms_norm,
     route,
 )
+from jax_nvfp4._ops.dense import dense_matmul
 from jax_nvfp4.models._mesh import collectives
 from jax_nvfp4.models._pages import NO_WINDOW, PAGE_SIZE
-from jax_nvfp4.models._weights import Attention, DeltaNet, Layer, Mlp, Mtp, Router, Split, Weights
+from jax_nvfp4.models._weights import Adapted, Attention, DeltaNet, Layer, Mlp, Mtp, Router, Split, Weights
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
@@ -71,6 +73,16 @@ def forward(
     """
     x = _embed(weights, tokens)
     return _all_layers(x, weights, cache, _places(ropes, tables, positions))
+
+
+def forward_recomputed(
+    weights: Weights, cache: Cache, ropes: list[jax.Array], tables: Tables, tokens: jax.Array, positions: jax.Array
+) -> jax.Array:
+    """`forward`'s stream, for a gradient: the backward pass keeps only each layer's inputs, and runs it again."""
+    x, at = _embed(weights, tokens), _places(ropes, tables, positions)
+    for layer, memory in zip(weights.layers, cache, strict=True):
+        x = _recomputed_layer(x, layer, memory, at, weights.eps)
+    return x
 
 
 def forward_mtp(
@@ -145,6 +157,12 @@ def _all_layers(x: jax.Array, weights: Weights, cache: Cache, at: _Places) -> tu
     return x, updated
 
 
+@functools.partial(jax.jit, static_argnames="eps")  # so that layers of one shape are traced once
+@functools.partial(jax.checkpoint, static_argnums=4)
+def _recomputed_layer(x: jax.Array, layer: Layer, memory: Any, at: _Places, eps: float) -> jax.Array:
+    return _layers(x, [layer], [memory], at, eps, None)[0]
+
+
 @chain
 def _layers(
     x: jax.Array, layers: list[Layer], cache: list[Any], at: _Places, eps: float, split: Split | None
@@ -156,9 +174,23 @@ def _layers(
         else:
             y, memory = _delta_net(x, layer.norm, layer.mixer, memory, at, eps)
         updated.append(memory)
-        x = _add(x, functools.partial(matmul, y, layer.out, bias=layer.out_bias), layer.mixer_post_norm, eps, split)
+        x = _add(x, functools.partial(_linear, y, layer.out, bias=layer.out_bias), layer.mixer_post_norm, eps, split)
         x = _feed_forward(x, layer, eps, split)
     return x, updated
+
+
+def _linear(x: jax.Array, w: Any, *, norm: jax.Array | None = None, eps: float = 1e-6, **options: Any) -> jax.Array:
+    """`matmul`, for a weight that may have an adapter."""
+    w, addend = _with_adapter(x, w, norm, eps)
+    return matmul(x, w, norm=norm, eps=eps, addend=addend, **options)
+
+
+def _with_adapter(x: jax.Array, w: Any, norm: jax.Array | None, eps: float) -> tuple[Any, jax.Array | None]:
+    """The weight itself, and its adapter's term if it has one."""
+    if not isinstance(w, Adapted):
+        return w, None
+    product: Any = matmul if isinstance(w.a, QuantizedWeight) else dense_matmul  # the same bits
+    return w.weight, product(product(x, w.a, norm=norm, eps=eps, out_dtype=jnp.bfloat16), w.b)
 
 
 def _add(
@@ -177,14 +209,16 @@ def _add(
 
 def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: _Places, eps: float) -> tuple[jax.Array, KV]:
     window = w.heads.window or NO_WINDOW
-    gate = None if w.gate is None else matmul(x, w.gate, norm=gain, eps=eps)
+    gate = None if w.gate is None else _linear(x, w.gate, norm=gain, eps=eps)
+    qkv, addend = _with_adapter(x, w.qkv, gain, eps)
     q, cache = fused_qkv(
         x,
-        w.qkv,
+        qkv,
         PagedKVCache(*kv, w.k_scale, w.v_scale),
         at.slots[window],
         norm=gain,
         bias=w.qkv_bias,
+        addend=addend,
         q_norm=w.q_norm,
         k_norm=w.k_norm,
         v_norm=w.heads.v_norm,
@@ -210,7 +244,7 @@ def _delta_net(
 ) -> tuple[jax.Array, DeltaState]:
     assert at.tables.states is not None
     return gated_delta_rule(
-        [matmul(x, projection, norm=gain, eps=eps) for projection in w.projections],
+        [_linear(x, projection, norm=gain, eps=eps) for projection in w.projections],
         state,
         at.tables.states,
         at.starts,
@@ -238,8 +272,8 @@ def _feed_forward(x: jax.Array, layer: Layer, eps: float, split: Split | None) -
 
 
 def _dense(x: jax.Array, mlp: Mlp, eps: float) -> Product:
-    hidden = _gated(functools.partial(matmul, x, norm=mlp.norm, eps=eps), mlp)
-    return functools.partial(matmul, hidden, mlp.down, bias=mlp.down_bias)
+    hidden = _gated(functools.partial(_linear, x, norm=mlp.norm, eps=eps), mlp)
+    return functools.partial(_linear, hidden, mlp.down, bias=mlp.down_bias)
 
 
 def _experts(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> Product:
@@ -255,7 +289,7 @@ def _experts(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> Product:
 
 def _gated(project: Product, mlp: Mlp) -> jax.Array:
     """What goes into `mlp.down`. A gate and an up of different formats, which is rare, leave their unit to XLA."""
-    if isinstance(mlp.gate_up, QuantizedWeight):
+    if not isinstance(mlp.gate_up, tuple):
         return project(mlp.gate_up, bias=mlp.gate_up_bias, glu=mlp.glu, out_dtype=jnp.bfloat16)
     biases = mlp.gate_up_bias or (None, None)
     gate, up = (project(w, bias=bias, out_dtype=jnp.float32) for w, bias in zip(mlp.gate_up, biases, strict=True))

@@ -1,20 +1,22 @@
 """The model that `load` returns."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jax_nvfp4.models import _lora, _training, _update
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._engine import draft as drafts
 from jax_nvfp4.models._engine import generate, scoring
 from jax_nvfp4.models._engine.engine import ends_of, new_request, warn_of_idle_filters
 from jax_nvfp4.models._engine.request import Request
 from jax_nvfp4.models._engine.settings import check_number, check_settings_of_each, check_tokens, is_list
-from jax_nvfp4.models._network import Network
+from jax_nvfp4.models._lora import Adapters
+from jax_nvfp4.models._network import Flat, Network
 from jax_nvfp4.models._weights import Mtp, Weights
 
 
@@ -29,12 +31,15 @@ class Generation:
 
 
 class Model:
-    """A decoder with its weights on JAX's default device. Get one from `load`. Its methods jit what they run."""
+    """A decoder with its weights on a device or a mesh. Get one from `load`. Its methods jit what they run.
+
+    It is a pytree. Pass it to a jitted function as an argument: in a closure its weights would become constants.
+    """
 
     def __init__(
         self, config: Config, weights: Weights, kv_dtype: np.dtype, read_mtp: Callable[[Weights], Mtp] | None = None
     ) -> None:
-        self._network = Network(config, weights, kv_dtype, read_mtp)
+        self._network = Network(config, Flat.of(weights), kv_dtype, read_mtp)
 
     def __repr__(self) -> str:
         network, config = self._network, self._network.config
@@ -43,13 +48,43 @@ class Model:
             f"context={config.context}, kv_dtype={network.kv_dtype.name!r})"
         )
 
-    def logits(self, tokens: ArrayLike) -> jax.Array:
+    def logits(self, tokens: ArrayLike, *, adapters: Adapters | None = None) -> jax.Array:
         """Float32 `[B, T, vocabulary]` for integer `tokens` `[B, T]`: at each position, the next token's scores."""
-        return scoring.logits(self._network, self._rows("logits: tokens", tokens))
+        if isinstance(tokens, jax.core.Tracer):
+            raise TypeError("logits: tokens is traced; call logits outside jit, or use logprobs")
+        return scoring.logits(self._network.with_adapters("logits", adapters), self._rows("logits: tokens", tokens))
 
-    def logprobs(self, tokens: ArrayLike) -> jax.Array:
-        """Float32 `[B, T-1]` for integer `tokens` `[B, T]`: the log-probability of each next token."""
-        return scoring.logprobs(self._network, self._rows("logprobs: tokens", tokens))
+    def logprobs(self, tokens: ArrayLike, *, adapters: Adapters | None = None) -> jax.Array:
+        """Float32 `[B, T-1]` for integer `tokens` `[B, T]`: the log-probability of each next token.
+
+        It works under `jit`, and under `grad` in `adapters`. Then it recomputes a layer at a time, and never holds all
+        the logits. With the CUDA kernels its values have the bits of `generate`'s, however it is called.
+        """
+        network, rows = self._network, self._rows("logprobs: tokens", tokens)
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((rows, adapters, self))):
+            return scoring.logprobs(network.with_adapters("logprobs", adapters), rows)
+        checked = {} if adapters is None else network.check_adapters("logprobs", adapters)
+        return _training.logprobs(network, rows, checked)
+
+    def lora(self, rank: int, seed: int = 0) -> Adapters:
+        """Float32 adapters that change nothing yet, for attention's, the delta nets' and the plain MLPs' linears.
+
+        They are a dictionary from each linear's name to `{"a": [inputs, rank], "b": [rank, outputs]}`. That linear then
+        adds `x @ a @ b`, with both rounded to bfloat16. Leave out those that you do not want.
+        """
+        return _lora.create(
+            self._network.config, check_number("lora", "rank", rank), check_number("lora", "seed", seed)
+        )
+
+    def update(self, weights: Mapping[str, Any], *, method: str = "search") -> None:
+        """Replaces weights, and recompiles nothing. After an error, nothing has changed.
+
+        Args:
+          weights: by the checkpoint's names: a dense `[K, N]` array, which is quantized to the format of the one that it
+            replaces; a `QuantizedWeight` of that format; or a vector.
+          method: as in `quantize`.
+        """
+        self._network = self._network.with_weights(_update.updated(self._network, weights, method))
 
     def generate(
         self,
@@ -65,6 +100,7 @@ class Model:
         end_tokens: Collection[int] | None = None,
         top_logprobs: int = 0,
         draft: "str | Model | None" = None,
+        adapters: Adapters | None = None,
         on_token: Callable[[int, int], object] | None = None,
     ) -> Generation:
         """Continues each prompt until an end token, `max_new_tokens` or the end of the model's context.
@@ -85,6 +121,7 @@ class Model:
           top_logprobs: how many of the likeliest tokens to report at each position.
           draft: guesses tokens for a step to check, which changes no result. `"lookup"` takes them from the sequence's
             earlier text, `"mtp"` from the checkpoint's own head, and a smaller `Model` decodes them.
+          adapters: from `lora`.
           on_token: called with a sequence's index and its new token, as each arrives.
         """
         prompts = list(prompts)
@@ -109,7 +146,8 @@ class Model:
             first = new_request(self._network, "generate", f"prompts[{i}]", prompt, settings._replace(end_tokens=ends))
             first_stream = 0 if is_list(seed) else i * n
             requests += [first._with_stream(first_stream + sample) for sample in range(n)]
-        loop = generate.start(self._network, requests, drafts.choose("generate", draft, self._network))
+        network = self._network.with_adapters("generate", adapters)
+        loop = generate.start(network, requests, drafts.choose("generate", draft, self._network))
         generate.finish(loop, requests, on_token)
         return Generation(
             tokens=[request.tokens for request in requests],
@@ -121,3 +159,18 @@ class Model:
     def _rows(self, what: str, tokens: Any) -> NDArray[np.int32]:
         network = self._network
         return check_tokens(what, tokens, rank=2, context=network.config.context, vocabulary=network.vocabulary)
+
+
+def _flatten(model: Model) -> tuple[list[Flat[Weights]], tuple[Any, ...]]:
+    network = model._network
+    return [network.weights], (network.config, network.kv_dtype, network.read_mtp)
+
+
+def _unflatten(static: tuple[Any, ...], children: Any) -> Model:
+    (config, kv_dtype, read_mtp), [weights] = static, children
+    model = object.__new__(Model)
+    model._network = Network(config, weights, kv_dtype, read_mtp)
+    return model
+
+
+jax.tree_util.register_pytree_node(Model, _flatten, _unflatten)

@@ -1,12 +1,22 @@
 """The decoder's weights, with the settings that go with them. A part that a family lacks is None."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
 from jax_nvfp4 import QuantizedWeight
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """Stands in for a projection below, and adds `x @ a @ b` to its product. While they are trained, those are dense."""
+
+    weight: Any
+    a: QuantizedWeight | jax.Array
+    b: QuantizedWeight | jax.Array
 
 
 @jax.tree_util.register_static

@@ -3,5 +3,5 @@
 The ways in:   engine.py and generate.py, around loop.py; scoring.py
 Plain Python:  scheduler.py decides, with allocator.py, capacity.py, pool.py and backoff.py; plan.py is what it says
 Between:       runner.py turns a plan into calls, whose shapes are in sizes.py
-The device:    programs.py, with rows.py, drafters.py and memory.py
+The device:    programs.py, with rows.py, drafters.py, memory.py and, for a mesh, per_device.py
 """

@@ -8,6 +8,7 @@ from jax_nvfp4.models._engine import draft as drafts
 from jax_nvfp4.models._engine.loop import Loop
 from jax_nvfp4.models._engine.request import Request
 from jax_nvfp4.models._engine.settings import Settings, check_end_tokens, check_number, check_settings, check_tokens
+from jax_nvfp4.models._lora import Adapters
 from jax_nvfp4.models._network import Network
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Engine:
       max_sequences: how many requests run at once. Others wait.
       cache_tokens: the size of the cache. By default it grows with the running requests, up to 60% of the device's
         free memory.
-      draft: as in `Model.generate`.
+      draft, adapters: as in `Model.generate`.
       precompile: compiles every program now, so that no step does. It needs `cache_tokens`.
     """
 
@@ -36,6 +37,7 @@ class Engine:
         max_sequences: int = 256,
         cache_tokens: int | None = None,
         draft: "str | Model | None" = None,
+        adapters: Adapters | None = None,
         precompile: bool = False,
     ) -> None:
         network = getattr(model, "_network", None)
@@ -47,9 +49,10 @@ class Engine:
             raise ValueError(f"Engine: precompile is {precompile!r:.60}; it must be True or False")
         if precompile and cache_tokens is None:
             raise ValueError("Engine: precompile needs cache_tokens, since each size of cache has programs of its own")
-        self._network = network
+        self._model, self._draft, self._adapters = model, draft, adapters
+        self._network = network  # the model's, when the loop got its weights
         self._loop = Loop(
-            network,
+            network.with_adapters("Engine", adapters),
             drafts.choose("Engine", draft, network),
             max_sequences=check_number("Engine", "max_sequences", max_sequences),
             longest=network.config.context - 1,
@@ -61,6 +64,17 @@ class Engine:
     def busy(self) -> bool:
         """Whether any request has yet to end."""
         return self._loop.busy
+
+    @property
+    def adapters(self) -> Adapters | None:
+        """Setting them empties the cache, as `Model.update` does. Running requests are read again, and go on."""
+        return self._adapters
+
+    @adapters.setter
+    def adapters(self, adapters: Adapters | None) -> None:
+        network = self._model._network
+        self._loop.switch(network.with_adapters("Engine", adapters), drafts.choose("Engine", self._draft, network))
+        self._network, self._adapters = network, adapters
 
     def submit(
         self,
@@ -100,6 +114,8 @@ class Engine:
 
         If it raises, as on Ctrl-C, no request is lost: later steps read them again and go on.
         """
+        if self._model._network is not self._network:  # after `Model.update`
+            self.adapters = self._adapters
         return self._loop.step()
 
 

@@ -77,6 +77,11 @@ class Loop:
         self._requests[request] = None
         self.scheduler.add(request)
 
+    def switch(self, network: Network, draft: Draft | None) -> None:
+        """To other weights of the same model. What the cache holds is then stale."""
+        self.runner.network, self.runner.draft = network, draft
+        self._start()
+
     def step(self) -> list[Request]:
         """Gives the requests that got tokens, or failed."""
         try:

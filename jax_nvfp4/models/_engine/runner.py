@@ -29,7 +29,7 @@ class Runner:
     def __init__(
         self, network: Network, draft: Draft | None, *, seats: int, least_rows: int, least_tokens: int
     ) -> None:
-        self._network, self._draft, self._seats = network, draft, seats
+        self.network, self.draft, self._seats = network, draft, seats
         self._least_rows, self._least_tokens = least_rows, least_tokens
         self.drafts = DRAFTS if draft else 0
         self._layout = memory.entries(network, network.config.mixers) + (draft.entries if draft else [])
@@ -48,13 +48,13 @@ class Runner:
     def prepare_for(self, settings: Settings) -> None:
         self._samples |= settings.temperature > 0
         if settings.top_logprobs > self._top_logprobs:
-            self._top_logprobs = min(sizes.power_of_two(settings.top_logprobs), self._network.vocabulary)
+            self._top_logprobs = min(sizes.power_of_two(settings.top_logprobs), self.network.vocabulary)
 
     def resize(self, pool_sizes: Mapping[int, int]) -> None:
         if not self.cache:
             self.cache = memory.create(self._layout, pool_sizes)
             nobody = Inputs(_table([], self._seats, 1 + self.drafts), _column([], self._seats))
-            self._seated = self._network.to_device(nobody)
+            self._seated = self.network.to_device(nobody)
         elif pool_sizes != self._sizes:
             memory.grow(self.cache, self._layout, pool_sizes)
         self._sizes = pool_sizes
@@ -93,10 +93,10 @@ class Runner:
         return sizes.table_width(max(self._least_tokens, *lengths))
 
     def _models(self, width: int) -> Models:
-        models = Models(self._network.weights, self._network.ropes(width))
-        if self._draft is None:
+        models = Models(self.network.weights, self.network.ropes(width))
+        if self.draft is None:
             return models
-        return models._replace(drafter=self._draft.drafter, drafter_ropes=self._draft.network.ropes(width))
+        return models._replace(drafter=self.draft.drafter, drafter_ropes=self.draft.network.ropes(width))
 
     def _page_tables(self, sequences: list[Sequence], rows: int, width: int) -> dict[int, Any]:
         windows = set(self._sizes) - {STATES}
@@ -108,7 +108,7 @@ class Runner:
             pairs = [(copy.source, copy.target) for copy in copies if copy.pool == pool]
             for first in range(0, len(pairs), _COPIES_PER_CALL):
                 sources, targets = _table(pairs[first : first + _COPIES_PER_CALL], _COPIES_PER_CALL, 2).T
-                copied = memory.copy_blocks([self.cache[i] for i in layers], sources, targets, self._network.mesh)
+                copied = memory.copy_blocks([self.cache[i] for i in layers], sources, targets, self.network.mesh)
                 for i, entry in zip(layers, copied, strict=True):
                     self.cache[i] = entry
 
@@ -122,7 +122,7 @@ class Runner:
                     row[position - read.start] = slot
             tables = tables._replace(states=_column([read.state for read in owners], rows), saved_states=saved_states)
         texts = [read.sequence.tokens for read in reads]
-        inputs = call.take(texts), call.positions(), call.take(texts, shift=1) if self._draft else None
+        inputs = call.take(texts), call.positions(), call.take(texts, shift=1) if self.draft else None
         _, self.cache = programs.prefill(self._models(width), self.cache, tables, *inputs)
 
     def _decode_arguments(self, rows: list[Row], pace: Pace, count: int, width: int) -> tuple[Any, ...]:
@@ -148,7 +148,7 @@ class Runner:
 
     def _sampling(self, settings: list[Settings], count: int) -> Sampling:
         """Rows of padding are greedy, which is the least work."""
-        vocabulary = self._network.vocabulary
+        vocabulary = self.network.vocabulary
         return Sampling(
             seeds=_table([(one.seed, one.stream) for one in settings], count, 2, np.uint32, padding=0),
             temperature=_column([one.temperature for one in settings], count, np.float32, padding=0),

@@ -19,7 +19,9 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "min_p": (float, lambda p: 0 <= p <= 1, "from 0 to 1"),
     "seed": (int, lambda n: 0 <= n < 2**32, "an integer from 0 to 2**32 - 1"),
     "top_logprobs": (int, lambda n: 0 <= n <= MOST_TOP_LOGPROBS, f"an integer from 0 to {MOST_TOP_LOGPROBS}"),
-    **dict.fromkeys(("n", "max_sequences", "cache_tokens"), (int, lambda n: 1 <= n < 2**30, "an integer from 1")),
+    **dict.fromkeys(
+        ("n", "rank", "max_sequences", "cache_tokens"), (int, lambda n: 1 <= n < 2**30, "an integer from 1")
+    ),
 }
 FILTERS_OFF = {"top_k": None, "top_p": 1.0, "min_p": 0.0}
 
@@ -94,10 +96,10 @@ def check_end_tokens(caller: str, end_tokens: Any) -> frozenset[int]:
 
 
 def check_tokens(what: str, tokens: Any, *, rank: int, context: int, vocabulary: int) -> NDArray[np.int32]:
-    """A copy of one sequence, or with rank 2 of several."""
+    """A copy of one sequence, or with rank 2 of several. Only those may be traced, and then their values are unknown."""
     form = "[sequences, length]" if rank == 2 else "a list of tokens"
     try:
-        array = np.asarray(tokens)
+        array: Any = tokens if rank == 2 and isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
     except ValueError:
         raise ValueError(f"{what} has rows of different lengths; it must be {form}") from None
     if array.size == 0:
@@ -108,7 +110,7 @@ def check_tokens(what: str, tokens: Any, *, rank: int, context: int, vocabulary:
         raise ValueError(f"{what} has shape {array.shape}; it must be {form}")
     if array.shape[-1] > context:
         raise ValueError(f"{what} has {array.shape[-1]} tokens, but the model's context is {context}")
-    if (outside := array[(array < 0) | (array >= vocabulary)]).size:
+    if isinstance(array, np.ndarray) and (outside := array[(array < 0) | (array >= vocabulary)]).size:
         raise ValueError(f"{what} holds {outside[0]}, but the model's tokens are 0 to {vocabulary - 1}")
     return array.astype(np.int32)
 

@@ -1,0 +1,66 @@
+"""`logprobs` as one program that JAX can transform, for a trainer.
+
+It calls the same kernels as generation, so its values have the same bits. Its backward pass keeps each layer's input,
+and computes the rest again a layer at a time, and the logits a chunk at a time.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_nvfp4.models import _decoder, _lora
+from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._decoder import Tables
+from jax_nvfp4.models._engine import memory
+from jax_nvfp4.models._engine.plan import STATES
+from jax_nvfp4.models._lora import Adapters
+from jax_nvfp4.models._network import Flat, Network
+from jax_nvfp4.models._pages import pages_for
+from jax_nvfp4.models._weights import Weights
+
+_LOGITS_AT_ONCE = 512  # rows
+
+
+def logprobs(network: Network, tokens: Any, adapters: Adapters) -> jax.Array:
+    """Float32 [B, T-1] for `tokens` [B, T]. A token outside the vocabulary makes NaN of its sequence from there on."""
+    if network.mesh is not None:
+        raise ValueError("logprobs: a model on a mesh scores only outside jit and grad")
+    if tokens.shape[1] == 1:
+        return jnp.zeros((len(tokens), 0), jnp.float32)
+    return _logprobs(network.weights, adapters, tokens, network.config, network.kv_dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "kv_dtype"))
+def _logprobs(flat: Flat[Weights], adapters: Adapters, tokens: jax.Array, config: Config, kv_dtype: np.dtype) -> Any:
+    network = Network(config, flat, kv_dtype)
+    weights = _lora.attach(flat.tree(), config, adapters, packed=False)
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    rows, length = inputs.shape
+
+    # Row i has the i-th run of pages in every pool of pages, and the i-th slot of states.
+    layout, width = memory.entries(network, config.mixers), pages_for(length)
+    pools = {entry.pool for entry in layout}
+    cache = memory.create(layout, {pool: rows if pool == STATES else rows * width for pool in pools})
+    table = jnp.arange(rows * width, dtype=jnp.int32).reshape(rows, width)
+    tables = Tables(dict.fromkeys(pools - {STATES}, table), jnp.arange(rows, dtype=jnp.int32))
+    positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), inputs.shape)
+    ropes = [jnp.asarray(rope.table(length)) for rope in config.ropes]
+    x = _decoder.forward_recomputed(weights, cache, ropes, tables, inputs, positions)
+
+    scores = _in_chunks(weights, x.reshape(inputs.size, -1), targets.ravel()).reshape(targets.shape)
+    return jnp.where((targets >= 0) & (targets < weights.vocabulary), scores, jnp.nan)
+
+
+def _in_chunks(weights: Weights, x: jax.Array, targets: jax.Array) -> jax.Array:
+    @jax.checkpoint
+    def chunk(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _decoder.logprobs(_decoder.logits(weights, inputs[0]), inputs[1])
+
+    chunks = -(-len(x) // _LOGITS_AT_ONCE)
+    padding = -len(x) % chunks
+    padded = jnp.pad(x, [(0, padding), (0, 0)]), jnp.pad(targets, (0, padding))
+    scores = jax.lax.map(chunk, tuple(array.reshape(chunks, -1, *array.shape[1:]) for array in padded))
+    return scores.ravel()[: len(x)]

@@ -1,0 +1,225 @@
+"""LoRA over whole models: what adapters mean, `logprobs` under `jit` and `grad`, and the sampler's agreement with it."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checkpoints import DATA, copy, read, write
+from oracle import bits, relative_error
+from test_engine import finish, small_engine
+from test_models import one_step, step_arguments
+from test_models_experts import equations, load
+
+import grpo
+from jax_nvfp4 import models
+from jax_nvfp4._ops.dense import dense_matmul
+from jax_nvfp4.models import _training
+
+DENSE, GEMMA, QWEN = "qwen2_bf16", "gemma4_bf16", "qwen3_5_bf16"
+TOKENS = np.random.default_rng(0).integers(3, 90, (2, 30)).astype("i4")
+
+
+@functools.cache
+def trained(name, size=0.3):
+    """Adapters whose values bfloat16 holds exactly."""
+    rng = np.random.default_rng(1)
+
+    def random(pair):
+        pair = {"a": np.asarray(pair["a"]), "b": size * rng.standard_normal(pair["b"].shape)}
+        return {key: matrix.astype(jnp.bfloat16).astype("f4") for key, matrix in pair.items()}
+
+    return {linear: random(pair) for linear, pair in load(name).lora(4).items()}
+
+
+def merged(folder, name, adapters):
+    """The same model from a checkpoint in which each linear has its `a @ b` added."""
+    tensors = read(DATA / name)
+    for linear, pair in adapters.items():
+        [key] = [key for key in tensors if key.replace("language_model.", "") == f"{linear}.weight"]
+        tensors[key] = (tensors[key].astype("f8") + (pair["a"].astype("f8") @ pair["b"]).T).astype("f4")
+    write(copy(name, folder) / "model.safetensors", tensors)
+    return models.load(folder / name, kv_dtype="bfloat16")
+
+
+@jax.jit
+def traced_logprobs(model, tokens, adapters):
+    return model.logprobs(tokens, adapters=adapters)
+
+
+def test_the_dense_product_and_its_gradients(implementation):
+    if implementation == "xla" and jax.default_backend() == "gpu":
+        pytest.skip("it takes no implementation")
+    rng = np.random.default_rng(0)
+    x, w, dy = (rng.standard_normal(shape).astype("f4") for shape in [(37, 200), (200, 5), (37, 5)])
+    y, pull_back = jax.vjp(dense_matmul, x, w)
+    for got, want in zip(
+        (y, *pull_back(dy)), (x.astype("f8") @ w, dy.astype("f8") @ w.T, x.T.astype("f8") @ dy), strict=True
+    ):
+        assert relative_error(got, want) <= 2e-3
+    if implementation == "cuda":
+        np.testing.assert_array_equal(bits(dense_matmul(x[3:4], w)), bits(y[3:4]))
+
+
+@pytest.mark.parametrize(
+    ("name", "linears"),
+    [
+        ("gpt_oss_mxfp4", "q k v o"),
+        ("gemma4_moe_ct", "q k v o gate up down"),
+        ("qwen3_5_moe_ct", "q k v o in_qkv in_z out"),  # and no shared expert
+    ],
+)
+def test_new_adapters_cover_attention_and_the_plain_mlps_and_start_at_zero(name, linears):
+    adapters = load(name).lora(3, seed=1)
+    assert {linear.rpartition(".")[2].replace("_proj", "") for linear in adapters} == set(linears.split())
+    assert all(pair["a"].any() and not pair["b"].any() and pair["b"].shape[0] == 3 for pair in adapters.values())
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in (GEMMA, QWEN)] + [DENSE])
+def test_adapters_act_as_if_they_were_added_to_the_checkpoint(name, tmp_path):
+    """Gemma has V from K, and Qwen3.5 a gate inside Q, and delta nets. Some linears are left out, and ranks differ."""
+    adapters = {linear: pair for linear, pair in trained(name).items() if "0.mlp.gate" not in linear}
+    first = next(iter(adapters))
+    adapters[first] = {"a": adapters[first]["a"][:, :1], "b": adapters[first]["b"][:1]}
+    want, plain = merged(tmp_path, name, adapters).logprobs(TOKENS), load(name).logprobs(TOKENS)
+    assert np.abs(want - plain).mean() > 0.15
+    np.testing.assert_allclose(load(name).logprobs(TOKENS, adapters=adapters), want, atol=0.1)
+    assert np.abs(traced_logprobs(load(name), TOKENS, adapters) - want).mean() < 0.02
+
+
+def float64_logprobs(tensors, adapters, tokens):
+    """The small Qwen2, written out."""
+
+    def linear(x, name):
+        return (
+            x @ tensors[f"{name}.weight"].T
+            + tensors.get(f"{name}.bias", 0)
+            + x @ adapters[name]["a"] @ adapters[name]["b"]
+        )
+
+    def norm(x, name):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.eps) * tensors[f"{name}.weight"]
+
+    def heads(x, turn):
+        x = x.reshape(*tokens.shape, -1, config.mixers[0].head_dim)
+        low, high = jnp.split(x, 2, axis=-1)
+        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1) if turn else x
+        return jnp.repeat(turned, config.heads // x.shape[2], axis=2)
+
+    config, table = load(DENSE)._network.config, tensors["model.embed_tokens.weight"]
+    angles = np.outer(np.arange(tokens.shape[1]), config.ropes[0].frequencies)[:, None]
+    x, cos, sin = table[tokens], np.cos(angles), np.sin(angles)
+    for layer in (f"model.layers.{i}" for i in range(config.layers)):
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (heads(linear(h, f"{layer}.self_attn.{kind}_proj"), kind != "v") for kind in "qkv")
+        scores = jnp.einsum("bshd,bthd->bhst", q, k) / q.shape[-1] ** 0.5
+        weights = jax.nn.softmax(scores, where=np.tri(tokens.shape[1], dtype=bool))
+        x += linear(jnp.einsum("bhst,bthd->bshd", weights, v).reshape(*tokens.shape, -1), f"{layer}.self_attn.o_proj")
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        hidden = jax.nn.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")
+        x += linear(hidden, f"{layer}.mlp.down_proj")
+    logprobs = jax.nn.log_softmax(norm(x, "model.norm") @ table.T)
+    return jnp.take_along_axis(logprobs[:, :-1], tokens[:, 1:, None], axis=-1)[..., 0]
+
+
+@pytest.mark.slow
+def test_the_gradients_are_those_of_a_float64_model(monkeypatch):
+    monkeypatch.setattr(_training, "_LOGITS_AT_ONCE", 16)
+    adapters, tokens = trained(DENSE, 0.05), TOKENS[:, :26]
+    weights = np.random.default_rng(2).standard_normal(tokens[:, 1:].shape)
+    got = jax.grad(lambda own: (load(DENSE).logprobs(tokens, adapters=own) * weights.astype("f4")).sum())(adapters)
+    with jax.enable_x64():
+        tensors, wide = jax.tree.map(lambda leaf: leaf.astype("f8"), (read(DATA / DENSE), adapters))
+        want = jax.device_get(
+            jax.jit(jax.grad(lambda own: (float64_logprobs(tensors, own, tokens) * weights).sum()))(wide)
+        )
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, got, want))) <= 2e-2
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gemma4_moe_modelopt", "qwen35moe_Q4_K_M.gguf"])
+def test_the_gradient_keeps_only_each_layers_input(name):
+    """And no logits. Of the rest that it keeps, nothing is larger than the weights or an empty cache."""
+    model, tokens = load(name, None), np.zeros((3, 1001), "i4")
+
+    def residuals(adapters):
+        return jax.tree.leaves(jax.vjp(lambda own: model.logprobs(tokens, adapters=own), adapters)[1])
+
+    kept = [leaf.shape for leaf in jax.eval_shape(residuals, model.lora(2))]
+    config = model._network.config
+    assert kept.count((3, 1000, config.hidden)) == config.layers
+    per_token = [shape[2:] for shape in kept if shape[:2] in [(3, 1000), (6, 500)] and len(shape) > 2]
+    assert set(per_token) <= {(config.hidden,), *((len(rope.frequencies),) for rope in config.ropes)}
+
+
+def test_under_jit_a_token_outside_the_vocabulary_gives_nan():
+    tokens = TOKENS.copy()
+    tokens[0, 10], tokens[1, -1] = 96, -1
+    adapters = {linear: pair for linear, pair in trained(DENSE).items() if "0.mlp.gate" not in linear}
+    got = np.isnan(traced_logprobs(load(DENSE), tokens, adapters))
+    assert got[0].tolist() == [False] * 9 + [True] * 20 and got[1].tolist() == [False] * 28 + [True]
+
+
+def test_with_adapters_the_layers_of_a_step_are_still_one_chain():
+    model = load(QWEN)
+    step = jax.make_jaxpr(one_step)(*step_arguments(model, adapters=trained(QWEN)))
+    [chain] = [equation for equation in equations(step.jaxpr) if "chain" in equation.primitive.name]
+    assert all(
+        name.startswith("jax_nvfp4") or name == "reshape"
+        for name in (e.primitive.name for e in chain.params["body"].eqns)
+    )
+
+
+def test_new_adapters_drop_the_engines_prefixes_and_reach_running_requests():
+    model, prompt = load(DENSE), list(range(3, 80))
+    engine = small_engine(DENSE, adapters=model.lora(4))
+    request = engine.submit(prompt, 8, end_tokens=())
+    engine.step()
+    engine.adapters = trained(DENSE)
+    again = engine.submit(prompt, 8, end_tokens=())
+    finish(engine)
+    for one, first in ((request, 1), (again, 0)):
+        want = model.logprobs([prompt + one.tokens], adapters=trained(DENSE))[0, first - 8 :]
+        np.testing.assert_allclose(one.logprobs[first:], want, atol=0.1)
+
+
+def small_tokens():
+    """The reward is the share of an answer's tokens that are under 48."""
+    return itertools.cycle([([5, first, 7], lambda tokens: np.mean(np.less(tokens, 48))) for first in range(3, 7)])
+
+
+@pytest.mark.slow
+def test_the_grpo_example_learns():
+    rewards, gaps = zip(*grpo.train(load(DENSE), small_tokens(), steps=12, rate=1e-2), strict=True)
+    assert rewards[-1] > rewards[0] + 0.25 and max(gaps) < 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_modelopt", "gpt_oss_mxfp4", "gemma4_moe_modelopt", "qwen3_5_moe_modelopt"])
+def test_the_importance_ratio_is_exactly_one_at_every_step(name):
+    rewards, gaps = zip(*grpo.train(load(name, None), small_tokens(), steps=6, rate=1e-2), strict=True)
+    assert gaps == (0,) * 6 and len(set(rewards)) > 1
+
+
+def edit(name, **pair):
+    return lambda model: model.logprobs(TOKENS, adapters={name: trained(DENSE)["model.layers.0.mlp.up_proj"] | pair})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.lora(0), "lora: rank is 0"),
+        (lambda model: model.generate([[1]], adapters=[]), "generate: adapters is a list"),
+        (lambda model: jax.jit(lambda own: model.generate([[1]], adapters=own))(model.lora(1)), "adapters is traced"),
+        (lambda model: jax.jit(model.logprobs)(TOKENS[0]), r"has shape \(30,\); it must be \[sequences, length\]"),
+        (lambda model: jax.jit(model.logprobs)(TOKENS * 1.0), "it must hold integers"),
+        (edit("lm_head"), r"adapters\['lm_head'\] is not a linear that this model adapts"),
+        (edit("model.layers.0.mlp.up_proj", c=0), "the two matrices 'a' and 'b'"),
+        (edit("model.layers.0.mlp.up_proj", a=np.ones((128, 3), "f4")), r"must be \(128, rank\) and \(rank, "),
+        (edit("model.layers.0.mlp.up_proj", a=np.ones((128, 4), "i4")), "int32"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(load(DENSE))
