@@ -1,4 +1,4 @@
-"""LoRA over whole models: what adapters mean, `logprobs` under `jit` and `grad`, and the sampler's agreement with it."""
+"""LoRA over whole models: what adapters mean, `logprobs` under `jit` and `grad`, and the sampler's agreement."""
 
 import functools
 import itertools
@@ -49,9 +49,7 @@ def traced_logprobs(model, tokens, adapters):
     return model.logprobs(tokens, adapters=adapters)
 
 
-def test_the_dense_product_and_its_gradients(implementation):
-    if implementation == "xla" and jax.default_backend() == "gpu":
-        pytest.skip("it takes no implementation")
+def test_the_dense_product_and_its_gradients():
     rng = np.random.default_rng(0)
     x, w, dy = (rng.standard_normal(shape).astype("f4") for shape in [(37, 200), (200, 5), (37, 5)])
     y, pull_back = jax.vjp(dense_matmul, x, w)
@@ -59,7 +57,7 @@ def test_the_dense_product_and_its_gradients(implementation):
         (y, *pull_back(dy)), (x.astype("f8") @ w, dy.astype("f8") @ w.T, x.T.astype("f8") @ dy), strict=True
     ):
         assert relative_error(got, want) <= 2e-3
-    if implementation == "cuda":
+    if jax.default_backend() == "gpu":
         np.testing.assert_array_equal(bits(dense_matmul(x[3:4], w)), bits(y[3:4]))
 
 
@@ -84,9 +82,8 @@ def test_adapters_act_as_if_they_were_added_to_the_checkpoint(name, tmp_path):
     first = next(iter(adapters))
     adapters[first] = {"a": adapters[first]["a"][:, :1], "b": adapters[first]["b"][:1]}
     want, plain = merged(tmp_path, name, adapters).logprobs(TOKENS), load(name).logprobs(TOKENS)
-    assert np.abs(want - plain).mean() > 0.15
-    np.testing.assert_allclose(load(name).logprobs(TOKENS, adapters=adapters), want, atol=0.1)
-    assert np.abs(traced_logprobs(load(name), TOKENS, adapters) - want).mean() < 0.02
+    for got in (load(name).logprobs(TOKENS, adapters=adapters), traced_logprobs(load(name), TOKENS, adapters)):
+        assert relative_error(got - plain, np.asarray(want - plain, "f8")) <= 3e-2
 
 
 def float64_logprobs(tensors, adapters, tokens):
@@ -140,7 +137,7 @@ def test_the_gradients_are_those_of_a_float64_model(monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gemma4_moe_modelopt", "qwen35moe_Q4_K_M.gguf"])
 def test_the_gradient_keeps_only_each_layers_input(name):
-    """And no logits. Of the rest that it keeps, nothing is larger than the weights or an empty cache."""
+    """And the head's input, and the cosines and sines: no logits."""
     model, tokens = load(name, None), np.zeros((3, 1001), "i4")
 
     def residuals(adapters):
@@ -148,9 +145,9 @@ def test_the_gradient_keeps_only_each_layers_input(name):
 
     kept = [leaf.shape for leaf in jax.eval_shape(residuals, model.lora(2))]
     config = model._network.config
-    assert kept.count((3, 1000, config.hidden)) == config.layers
-    per_token = [shape[2:] for shape in kept if shape[:2] in [(3, 1000), (6, 500)] and len(shape) > 2]
-    assert set(per_token) <= {(config.hidden,), *((len(rope.frequencies),) for rope in config.ropes)}
+    widths = [shape[2] for shape in kept if shape[:2] in [(3, 1000), (6, 500)] and len(shape) == 3]
+    angles = [len(rope.frequencies) for rope in config.ropes] * 2
+    assert sorted(widths) == sorted([config.hidden] * (config.layers + 1) + angles)
 
 
 def test_under_jit_a_token_outside_the_vocabulary_gives_nan():

@@ -80,8 +80,8 @@ class Model:
         """Replaces weights, and recompiles nothing. After an error, nothing has changed.
 
         Args:
-          weights: by the checkpoint's names: a dense `[K, N]` array, which is quantized to the format of the one that it
-            replaces; a `QuantizedWeight` of that format; or a vector.
+          weights: by the checkpoint's names: a dense `[K, N]` array, which is quantized to the format of the one that
+            it replaces; a `QuantizedWeight` of that format; or a vector.
           method: as in `quantize`.
         """
         self._network = self._network.with_weights(_update.updated(self._network, weights, method))

@@ -40,10 +40,13 @@ def _logprobs(flat: Flat[Weights], adapters: Adapters, tokens: jax.Array, config
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     rows, length = inputs.shape
 
-    # Row i has the i-th run of pages in every pool of pages, and the i-th slot of states.
-    layout, width = memory.entries(network, config.mixers), pages_for(length)
+    # No layer's cache is needed after that layer, so all of one kind start from the same zeros.
+    kinds, width = list(dict.fromkeys(config.mixers)), pages_for(length)
+    layout = memory.entries(network, kinds)
     pools = {entry.pool for entry in layout}
-    cache = memory.create(layout, {pool: rows if pool == STATES else rows * width for pool in pools})
+    zeros = memory.create(layout, {pool: rows if pool == STATES else rows * width for pool in pools})
+    cache = [zeros[kinds.index(heads)] for heads in config.mixers]
+    # Row i has the i-th run of pages in every pool of pages, and the i-th slot of states.
     table = jnp.arange(rows * width, dtype=jnp.int32).reshape(rows, width)
     tables = Tables(dict.fromkeys(pools - {STATES}, table), jnp.arange(rows, dtype=jnp.int32))
     positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), inputs.shape)

@@ -12,7 +12,7 @@ from jax_nvfp4 import QuantizedWeight
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Adapted:
-    """Stands in for a projection below, and adds `x @ a @ b` to its product. While they are trained, those are dense."""
+    """Stands in for a projection below, and adds `x @ a @ b` to its product. In training, those two are dense."""
 
     weight: Any
     a: QuantizedWeight | jax.Array

@@ -96,7 +96,7 @@ def check_end_tokens(caller: str, end_tokens: Any) -> frozenset[int]:
 
 
 def check_tokens(what: str, tokens: Any, *, rank: int, context: int, vocabulary: int) -> NDArray[np.int32]:
-    """A copy of one sequence, or with rank 2 of several. Only those may be traced, and then their values are unknown."""
+    """A copy of one sequence, or with rank 2 of several. Only those may be traced, which hides their values."""
     form = "[sequences, length]" if rank == 2 else "a list of tokens"
     try:
         array: Any = tokens if rank == 2 and isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
