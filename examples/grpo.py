@@ -1,4 +1,4 @@
-"""GRPO with LoRA on SmolLM2 in NVFP4. It learns to answer a sum with the number alone.
+"""GRPO with LoRA on SmolLM2 in NVFP4. Asked which of two digits is larger, it learns to begin with the answer.
 
 One model both samples and trains. On a GPU the two agree bit for bit, so the importance ratio is exactly 1.
 """
@@ -14,22 +14,23 @@ import optax
 
 from jax_nvfp4 import models
 
-PROMPTS, SAMPLES, NEW_TOKENS = 4, 8, 4  # in a step; of each prompt; of each sample
+PROMPTS, SAMPLES, NEW_TOKENS = 4, 8, 2  # in a step; of each prompt; of each sample
 
 Problem = tuple[list[int], Callable[[list[int]], float]]  # a prompt, and the reward of an answer
 
 
-def sums(tokenizer: Any) -> Iterator[Problem]:
-    """Half of the reward is for beginning with the right number, and half for saying nothing else."""
+def comparisons(tokenizer: Any) -> Iterator[Problem]:
+    """Half of the reward is for beginning with one of the two numbers, and half for its being the larger."""
     rng = np.random.default_rng(0)
     while True:
-        a, b = rng.integers(1, 5, 2)
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
+        pair = [str(digit) for digit in rng.choice(10, 2, replace=False)]
+        question = f"Which is larger, {pair[0]} or {pair[1]}?"
 
-        def reward(tokens: list[int], right: str = str(a + b)) -> float:
-            text = tokenizer.decode(tokens).strip()
-            return 0.5 * text.startswith(right) + 0.5 * (text.rstrip(".") == right)
+        def reward(tokens: list[int], pair: list[str] = pair) -> float:
+            first = tokenizer.decode(tokens)[:1]
+            return 0.5 * (first in pair) + 0.5 * (first == max(pair))
 
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
         yield tokenizer.encode_chat(messages), reward
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     model, tokenizer = models.load(options.model, quantize="nvfp4"), models.load_tokenizer(options.model)
-    for step, (reward, gap) in enumerate(train(model, sums(tokenizer), options.steps, rate=5e-4)):
+    for step, (reward, gap) in enumerate(train(model, comparisons(tokenizer), options.steps, rate=5e-4)):
         print(f"step {step:3d}  reward {reward:.2f}  largest |ratio - 1| {gap:.1e}", flush=True)
 
 

@@ -18,10 +18,12 @@ import pytest
 from jax import P
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
+from test_models import step_arguments
+from test_models_experts import load
 
 import jax_nvfp4
 from jax_nvfp4 import PagedKVCache, matmul, models
-from jax_nvfp4.models._engine import programs
+from jax_nvfp4.models._engine import draft, memory, programs
 from jax_nvfp4.models._engine.plan import Pace
 from jax_nvfp4.models._network import Flat
 
@@ -100,8 +102,8 @@ def decode_loop(caches, weights, table, tokens):
 
 
 def bytes_beyond_the_arguments(compiled):
-    memory = compiled.memory_analysis()
-    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    sizes = compiled.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
 def smallest_bulky_leaf(tree):
@@ -164,6 +166,19 @@ def test_a_decode_step_over_four_h100s_gathers_and_copies_nothing():
     calls = re.findall(r'custom_call_target="jax_nvfp4_(\w+)"', compiled.as_text())
     assert sorted(calls) == ["chain", "chain", "matmul"]
     assert bytes_beyond_the_arguments(compiled) < smallest_bulky_leaf(inputs)
+
+
+def test_steps_with_drafts_and_copies_of_blocks_leave_the_cache_in_place():
+    """The model drafts for itself, so delta nets and attention are in both. It is tiny, so its cache is made large."""
+    model = load("qwen3_5_bf16")
+    own, cache, *others = step_arguments(model, draft.choose("", model, model._network), temperature=1.0)
+    cache = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((4096, *leaf.shape[1:]), leaf.dtype), cache)
+    own, cache, *others, blocks = on_one_h100([own, cache, *others, np.zeros(2, "i4")])
+    for lowered in (
+        programs.decode.lower(own, cache, *others, Pace(rounds=8, drafts=3), 4),
+        memory.copy_blocks.lower(cache, blocks, blocks),
+    ):
+        assert bytes_beyond_the_arguments(lowered.compile()) < smallest_bulky_leaf(cache) / 8
 
 
 def test_a_model_over_four_h100s_gathers_only_activations_and_copies_no_cache():

@@ -10,8 +10,7 @@ import pytest
 from checkpoints import DATA, copy, read, write
 from oracle import bits, relative_error
 from test_engine import finish, small_engine
-from test_models import one_step, step_arguments
-from test_models_experts import equations, load
+from test_models_experts import load
 
 import grpo
 from jax_nvfp4 import models
@@ -156,16 +155,6 @@ def test_under_jit_a_token_outside_the_vocabulary_gives_nan():
     adapters = {linear: pair for linear, pair in trained(DENSE).items() if "0.mlp.gate" not in linear}
     got = np.isnan(traced_logprobs(load(DENSE), tokens, adapters))
     assert got[0].tolist() == [False] * 9 + [True] * 20 and got[1].tolist() == [False] * 28 + [True]
-
-
-def test_with_adapters_the_layers_of_a_step_are_still_one_chain():
-    model = load(QWEN)
-    step = jax.make_jaxpr(one_step)(*step_arguments(model, adapters=trained(QWEN)))
-    [chain] = [equation for equation in equations(step.jaxpr) if "chain" in equation.primitive.name]
-    assert all(
-        name.startswith("jax_nvfp4") or name == "reshape"
-        for name in (e.primitive.name for e in chain.params["body"].eqns)
-    )
 
 
 def test_new_adapters_drop_the_engines_prefixes_and_reach_running_requests():

@@ -145,4 +145,6 @@ def _joined(
     b = jax.scipy.linalg.block_diag(*(block.astype(jnp.float32) for block in blocks))
     if columns is not None:
         b = jnp.take(b, columns, axis=1, mode="fill", fill_value=0)
-    return [dense.pack(matrix) if packed else matrix for matrix in (a, b.astype(jnp.bfloat16))]
+    zeros = (0, -len(b) % 8)  # or `matmul` would pad what comes between the two, with a kernel of XLA's
+    matrices = jnp.pad(a, [(0, 0), zeros]), jnp.pad(b.astype(jnp.bfloat16), [zeros, (0, 0)])
+    return [dense.pack(matrix) if packed else matrix for matrix in matrices]

@@ -37,11 +37,11 @@ def finish(loop: Loop, requests: list[Request], on_token: Callable[[int, int], o
             for request in loop.step():
                 i = indices[request]
                 if on_token:
-                    for token in request.tokens[reported[i] :]:
+                    for token in request._tokens[reported[i] :]:
                         on_token(i, token)
                 if request.error is not None:
                     raise type(request.error)(f"generate: {request.error}")
-                reported[i] = len(request.tokens)
+                reported[i] = len(request._tokens)
                 ended += request.finish_reason is not None
             if not on_token:
                 progress.reach(ended + sum(one.stored / one.limit for one in loop.scheduler.running.values()))

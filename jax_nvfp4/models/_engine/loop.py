@@ -123,7 +123,7 @@ class Loop:
         """The host stays a call behind, so that the device never waits for it."""
         plan = self.dispatch()
         # First tokens are read at once: they must not wait for the next call to compile.
-        if len(self._unread) == 1 and any(row.sequence.request.tokens for row in plan.rows):
+        if len(self._unread) == 1 and any(row.sequence.request._tokens for row in plan.rows):
             self.dispatch()
         if not self._unread:
             return []

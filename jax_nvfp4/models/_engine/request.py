@@ -13,15 +13,14 @@ class Request:
     """What `Engine.submit` returns. Its results grow as the engine steps.
 
     Attributes:
-      tokens: the new tokens, with any end token last.
-      top_logprobs: for each of them, the likeliest tokens with their log-probabilities, if those were asked for.
+      top_logprobs: for each new token, the likeliest tokens with their log-probabilities, if those were asked for.
       finish_reason: None until it ends. Then `"stop"` for an end token, `"length"` for `max_new_tokens`, `"context"`
         for the end of the model's context, `"cancelled"`, or `"error"`.
       error: the exception that says why it failed, if it did.
     """
 
     def __init__(self, prompt: NDArray[np.int32], settings: Settings, context: int, name: str) -> None:
-        self.tokens: list[int] = []
+        self._tokens: list[int] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None
         self.error: Exception | None = None
@@ -33,7 +32,12 @@ class Request:
         self._settle()
 
     def __repr__(self) -> str:
-        return f"Request({len(self._prompt)} + {len(self.tokens)} tokens, finish_reason={self.finish_reason!r})"
+        return f"Request({len(self._prompt)} + {len(self._tokens)} tokens, finish_reason={self.finish_reason!r})"
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of the new tokens, with any end token last."""
+        return list(self._tokens)
 
     @property
     def logprobs(self) -> NDArray[np.float32]:
@@ -59,20 +63,20 @@ class Request:
         count = next((i + 1 for i, token in enumerate(sound) if token in ends), len(sound))
         self._logprobs += logprobs[:count]
         self.top_logprobs += top_logprobs[:count]
-        self.tokens += tokens[:count]
+        self._tokens += tokens[:count]
         self._settle()
         if has_failed and self.finish_reason is None:
             self.error = FloatingPointError(
-                f"the logits of {self._name} are NaN at new token {len(self.tokens) + 1}; "
+                f"the logits of {self._name} are NaN at new token {len(self._tokens) + 1}; "
                 "the checkpoint holds a NaN, or its activations overflow"
             )
             self.finish_reason = "error"
 
     def _settle(self) -> None:
         """Makes the other results agree with `tokens`, even if Ctrl-C cut `_extend` short."""
-        count = len(self.tokens)
+        count = len(self._tokens)
         del self._logprobs[count:], self.top_logprobs[count:]
-        if count and self.tokens[-1] in self._settings.end_tokens:
+        if count and self._tokens[-1] in self._settings.end_tokens:
             self.finish_reason = "stop"
         elif count == self._most_tokens:
             self.finish_reason = "length" if count == self._settings.max_new_tokens else "context"

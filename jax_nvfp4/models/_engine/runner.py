@@ -20,7 +20,7 @@ from jax_nvfp4.models._engine.sizes import Call, Span
 from jax_nvfp4.models._network import Network
 from jax_nvfp4.models._pages import PAGE_SIZE
 
-_COPIES_PER_CALL = 8
+_PAGES_PER_COPY = 8
 
 
 class Runner:
@@ -106,8 +106,9 @@ class Runner:
         for pool in {copy.pool for copy in copies}:
             layers = [i for i, entry in enumerate(self._layout) if entry.pool == pool]
             pairs = [(copy.source, copy.target) for copy in copies if copy.pool == pool]
-            for first in range(0, len(pairs), _COPIES_PER_CALL):
-                sources, targets = _table(pairs[first : first + _COPIES_PER_CALL], _COPIES_PER_CALL, 2).T
+            count = 1 if pool == STATES else _PAGES_PER_COPY  # a call holds its blocks twice, and states are large
+            for first in range(0, len(pairs), count):
+                sources, targets = _table(pairs[first : first + count], count, 2).T
                 copied = memory.copy_blocks([self.cache[i] for i in layers], sources, targets, self.network.mesh)
                 for i, entry in zip(layers, copied, strict=True):
                     self.cache[i] = entry

@@ -77,9 +77,9 @@ class Scheduler:
             sequence.ahead -= plan.pace.most_tokens
             if request.finish_reason or not drawn.tokens:
                 continue
-            known = len(request.tokens)
+            known = len(request._tokens)
             request._extend(drawn.tokens, drawn.logprobs, drawn.top_logprobs)
-            sequence.tokens.extend(request.tokens[known:])
+            sequence.tokens.extend(request._tokens[known:])
             if request in self.running:
                 sequence.stored = len(sequence.tokens) - 1
                 self._allocator.publish_pages(sequence)
@@ -97,7 +97,7 @@ class Scheduler:
 
     def _pace(self, sequences: list[Sequence]) -> Pace:
         """A step goes alone if it gives the first tokens, so that they come early; or if no row can fill a call."""
-        is_first = not any(one.ahead or one.request.tokens for one in sequences)
+        is_first = not any(one.ahead or one.request._tokens for one in sequences)
         fills_call = any(one.limit - one.reach >= self._rounds for one in sequences)
         return Pace(self._rounds if fills_call and not is_first else 1, self.backoff.drafts(len(sequences)))
 

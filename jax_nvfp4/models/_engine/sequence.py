@@ -13,7 +13,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request, self.settings = request, request._settings
         self.tokens = array.array("i", request._prompt.tobytes())  # the prompt, and the new ones that the host has seen
-        self.tokens.extend(request.tokens)
+        self.tokens.extend(request._tokens)
         self.limit = request._most_stored  # the most tokens that it will ever store
         self.ahead = 0  # the most tokens that the calls still on the device may add
         self._page_keys = [b""]  # of the prefixes of 0, 1, 2 and more whole pages
