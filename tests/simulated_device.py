@@ -10,6 +10,7 @@ import zlib
 import numpy as np
 
 from jax_nvfp4.models._engine.plan import MOST_END_TOKENS, STATES, Drawn
+from jax_nvfp4.models._engine.sizes import Span, calls_of_plan, prefill_shapes
 
 PAGE, VOCABULARY = 64, 40
 POISON = VOCABULARY  # a prompt that holds it fails at its third new token
@@ -52,6 +53,10 @@ class Device:
         self.tokens_read = 0
 
     def run(self, plan):
+        spans = [Span(i, read.start, read.stop) for i, read in enumerate(plan.reads)]
+        for call in calls_of_plan(spans, STATES in self.pools):
+            assert call.shape in prefill_shapes(STATES in self.pools)
+            assert (call.positions() >= 0).sum() == sum(span.stop - span.start for span in call.spans)
         self.copy(plan.early_copies)
         for read in plan.reads:
             text = digests(read.sequence.tokens[: read.stop])

@@ -72,6 +72,17 @@ def test_generate_prints_the_answer_and_its_speed(folder, capsys):
     assert out.split() == words[: words.index(words[3])] and "stopped" not in err
 
 
+@pytest.mark.slow
+def test_an_answer_that_ends_by_itself_exits_cleanly(folder):
+    """A step is still running when its end token arrives."""
+    words = [f"w{token}" for token in models.load(folder).generate([[1, 4, 10, 11, 5]], 6).tokens[0]]
+    configure(folder, eos_token=words[3])
+    environment = os.environ | {"PYTHONPATH": str(Path(jax_nvfp4.__file__).parents[1]), "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "jax_nvfp4", "generate", folder, "w10 w11"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout.split()) == (0, words[: words.index(words[3])]), done.stderr
+
+
 def test_a_gguf_file_takes_a_tokenizer(folder, capsys):
     arguments = [DATA / "qwen3_Q4_K_M.gguf", "w10", "--tokenizer", folder, "--max-new-tokens", 2, "--temperature", 1]
     status, _, err = run(capsys, "generate", *arguments)

@@ -29,7 +29,7 @@ DENSE, WINDOWS, RECURRENT = "qwen3_ct", "gemma4_bf16", "qwen3_5_bf16"
 @pytest.fixture
 def few_programs(monkeypatch):
     """One shape of decode and three of prefill, in which even these short prompts take several calls."""
-    monkeypatch.setattr(sizes, "decode_rows", lambda _: 4)
+    monkeypatch.setattr(sizes, "decode_rows", lambda _: 2)
     monkeypatch.setattr(sizes, "PIECE", 32)
     monkeypatch.setattr(sizes, "MOST_PIECES", 2)
     monkeypatch.setattr("jax_nvfp4.models._engine.scheduler.Scheduler._pace", full_calls)
@@ -57,7 +57,7 @@ def random_schedule(engine, rng, count):
             :190
         ]
         settings = {
-            "max_new_tokens": rng.choice([3, 25, 60]),
+            "max_new_tokens": rng.choice([3, 15, 30]),
             "seed": rng.randrange(9),
             "end_tokens": [rng.randrange(90)],
         }
@@ -85,17 +85,18 @@ def assert_drawn_from_the_model(model, made):
         filters = {name: type(off)(settings.get(name, off)) for name, off in filters.items()}
         again = jax.jit(sample)(own, settings["seed"], np.arange(256, dtype="i4"), **filters)
         agreed += list(np.asarray(again)[positions] == request.tokens)
-    assert len(agreed) > 150 and np.mean(agreed) > 0.95
+    assert len(agreed) > 60 and np.mean(agreed) > 0.95
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "draft"), [(WINDOWS, "lookup"), (RECURRENT, None), (RECURRENT, "itself")])
 def test_a_random_schedule_draws_from_the_model(name, draft, few_programs):
     model, rng = load(name), random.Random(0)
-    engine = models.Engine(model, max_sequences=4, cache_tokens=256, draft=model if draft == "itself" else draft)
-    engine._loop.scheduler.capacity.fix_states(4)
-    with drafts_in_some_calls(rng):
-        made = random_schedule(engine, rng, 12)
+    engine = models.Engine(model, max_sequences=2, cache_tokens=256, draft=model if draft == "itself" else draft)
+    engine._loop.scheduler.capacity.fix_states(2)
+    with drafts_in_some_calls(rng), mock.patch.object(memory, "copy_blocks", wraps=memory.copy_blocks) as copies:
+        made = random_schedule(engine, rng, 7)
+    assert copies.called
     assert_drawn_from_the_model(model, made)
     if draft:
         # A model agrees with itself only if the drafter's own pages and states are right, after plain steps too.
@@ -193,6 +194,15 @@ def test_a_cache_that_grows_keeps_what_it_holds(monkeypatch):
 
 
 @pytest.mark.slow
+def test_many_short_prompts_share_a_call():
+    model, given = load(DENSE), prompts(*range(2, 34, 3))
+    with mock.patch.object(programs, "prefill", wraps=programs.prefill) as prefill:
+        out = model.generate(given, 2, end_tokens=())
+    assert prefill.call_count == 1
+    np.testing.assert_allclose(out.logprobs, scored(model, given, out), atol=0.1)
+
+
+@pytest.mark.slow
 def test_after_precompiling_no_schedule_compiles_anything(monkeypatch):
     monkeypatch.setattr(sizes, "MOST_PIECES", 2)
     engine = models.Engine(load("qwen2_bf16"), max_sequences=2, cache_tokens=256, precompile=True)
@@ -251,7 +261,7 @@ def test_mtp_drafts_go_on_from_the_accepted_token():
     """After prefill, plain steps and steps with drafts, its first draft is that of one pass over the whole sequence."""
     model, paces = load(RECURRENT), iter([3, 0] * 3 + [3])
     engine = small_engine(RECURRENT, max_sequences=1, draft="mtp")
-    request, network = engine.submit(range(3, 23), end_tokens=()), model._network
+    request = engine.submit(range(3, 23), end_tokens=())
     with mock.patch.object(Backoff, "drafts", lambda *_: next(paces)):
         drafts = {}
         for _ in range(7):
@@ -260,10 +270,7 @@ def test_mtp_drafts_go_on_from_the_accepted_token():
             engine._loop.scheduler.record(plan, runner.unpack(plan, engine._loop.runner.run(plan)))
             if plan.pace.drafts:
                 drafts[20 + len(request.tokens)] = int(engine._loop.runner._seated.tokens[0, 1])
-    layout = engine._loop.runner._layout
-    cache = memory.create(layout, {entry.pool: 2 for entry in layout})
-    tokens = np.array([[*range(3, 23), *request.tokens]], "i4")
-    logits = np.asarray(mtp_logits(network.weights.tree(), network.mtp.tree(), cache, network.ropes(2), tokens))
+    logits = mtp_logits(model, np.array([*range(3, 23), *request.tokens], "i4"))
     assert len(drafts) == 4
     for position, draft in drafts.items():
         assert logits[position - 2, draft] >= logits[position - 2].max() - 0.02

@@ -157,6 +157,16 @@ def test_a_long_prompt_is_read_beside_running_decodes():
         assert plan.rows[0].sequence.request is first
 
 
+@each_model
+def test_short_prompts_are_read_many_at_a_time(model):
+    run = Simulation(model, max_sequences=64)
+    requests = [run.submit(run.text(length), 3) for length in [20] * 42 + [300, 20]]
+    assert [len(run.step().reads) for _ in range(3)] == [32, 10, 2]
+    run.finish()
+    for request in requests:
+        assert_as_alone(request)
+
+
 def test_windowed_layers_keep_only_their_window():
     run = Simulation("windows")
     request = run.submit(run.text(5000), 200)

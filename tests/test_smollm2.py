@@ -4,8 +4,6 @@ import contextlib
 import io
 import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -56,13 +54,6 @@ def demo(smollm2):
 @pytest.mark.slow
 def test_the_demo_says_paris(demo):
     assert "Paris" in demo[0]
-
-
-@pytest.mark.slow
-def test_an_answer_that_ends_by_itself_exits_cleanly(smollm2):
-    command = [sys.executable, "-m", "jax_nvfp4", "generate", SMOLLM2, "What is the capital of France?"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n"), done.stderr
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ class Runner:
         """Dispatches the plan, without waiting for the device. Gives the results of its rows, for `unpack`."""
         self._copy(plan.early_copies)
         spans = [Span(i, read.start, read.stop) for i, read in enumerate(plan.reads)]
-        for call in sizes.prefill_calls(spans, self._is_recurrent):
+        for call in sizes.calls_of_plan(spans, self._is_recurrent):
             self._prefill(plan.reads, call, self._width(len(read.sequence.tokens) - 1 for read in plan.reads))
         self._copy(plan.late_copies)
         if not plan.rows:

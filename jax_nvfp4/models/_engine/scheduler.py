@@ -9,6 +9,7 @@ the most that it could add, and one that has ended may keep its row for one call
 
 import collections
 import itertools
+import math
 
 from jax_nvfp4.models._engine import sizes
 from jax_nvfp4.models._engine.allocator import Allocator, Prefix
@@ -151,8 +152,8 @@ class Scheduler:
             return None
         if (prefix := self._prefix_with_room(sequence)) is None:
             return None
-        must_read, copies_late = prefix.length < len(sequence.tokens) - 1, _writes_any(plan, prefix.copied)
-        if must_read and (copies_late or not _spare_pieces(plan)):
+        unread, copies_late = len(sequence.tokens) - 1 - prefix.length, _writes_any(plan, prefix.copied)
+        if unread and (copies_late or not _readable(plan, unread)):
             return None
         (plan.late_copies if copies_late else plan.early_copies).extend(self._allocator.start(sequence, prefix))
         self.running[sequence.request] = self.waiting.pop(sequence.request)
@@ -170,7 +171,7 @@ class Scheduler:
 
     def _plan_read(self, plan: Plan, sequence: Sequence) -> None:
         start = sequence.stored
-        stop = start + min(sequence.unread, _spare_pieces(plan) * sizes.PIECE)
+        stop = start + _readable(plan, sequence.unread)
         if not self._extend(sequence, stop, may_preempt=False):
             return
         state, saved_states = -1, {}
@@ -188,9 +189,13 @@ class Scheduler:
             self._allocator.publish_last_page(sequence)
 
 
-def _spare_pieces(plan: Plan) -> int:
-    """A plan reads as much as one call of prefill takes, so that running decodes never wait for long."""
-    return sizes.MOST_PIECES - sum(len(range(read.start, read.stop, sizes.PIECE)) for read in plan.reads)
+def _readable(plan: Plan, wanted: int) -> int:
+    """Of so many tokens. A plan reads what one call of prefill takes, so that running decodes never wait for long."""
+    lengths = [read.stop - read.start for read in plan.reads]
+    if len(lengths) < sizes.MOST_SHORT_PIECES and max([wanted, *lengths]) <= sizes.SHORT_PIECE:
+        return wanted
+    spare_pieces = sizes.MOST_PIECES - sum(math.ceil(length / sizes.PIECE) for length in lengths)
+    return min(wanted, max(spare_pieces, 0) * sizes.PIECE)
 
 
 def _writes_any(plan: Plan, blocks: dict[int, int]) -> bool:

@@ -14,6 +14,7 @@ from jax_nvfp4.models._pages import pages_for
 
 PIECE = 128  # prefill cuts sequences into pieces of this many tokens
 MOST_PIECES = 8  # in one call of prefill
+SHORT_PIECE, MOST_SHORT_PIECES = 32, 32  # the same for a call of the engine that has only short prompts
 _LEAST_WIDTH = 4
 
 
@@ -80,7 +81,15 @@ def prefill_calls(spans: Iterable[Span], is_recurrent: bool) -> Iterator[Call]:
             yield Call(pieces, (power_of_two(len(pieces)), PIECE))
 
 
+def calls_of_plan(spans: list[Span], is_recurrent: bool) -> Iterable[Call]:
+    """A plan has more spans than `MOST_PIECES` only if all are short."""
+    if len(spans) > MOST_PIECES:
+        return [Call(spans, (MOST_SHORT_PIECES, SHORT_PIECE))]
+    return prefill_calls(spans, is_recurrent)
+
+
 def prefill_shapes(is_recurrent: bool) -> set[tuple[int, int]]:
-    """All that `prefill_calls` gives."""
+    """All that `calls_of_plan` gives."""
     counts = set(map(power_of_two, range(1, MOST_PIECES + 1)))
-    return {(count, PIECE) for count in counts} | {(1, count * PIECE) for count in counts if is_recurrent}
+    long_rows = {(1, count * PIECE) for count in counts if is_recurrent}
+    return {(count, PIECE) for count in counts} | long_rows | {(MOST_SHORT_PIECES, SHORT_PIECE)}
