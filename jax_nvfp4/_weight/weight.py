@@ -254,6 +254,11 @@ def check_one_piece(caller: str, w: QuantizedWeight, name: str = "w") -> None:
         )
 
 
+def is_split(w: QuantizedWeight) -> bool:
+    """Whether `shard` has cut its K or its N."""
+    return any(w._split)
+
+
 def is_shard(w: QuantizedWeight, side: int) -> bool:
     """Whether `w` is one device's part of a weight whose K (0) or N (1) is split."""
     return w._split[side] and w._sides[side].pieces == 1
