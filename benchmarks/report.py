@@ -263,6 +263,7 @@ def _engine(figures: dict[str, Any]) -> Iterator[str]:
         ["A step of 64 with top-p, over a greedy one", figures["top_p_over_greedy"]],
         ["A step of 33, over one of 32", figures["33_over_32"]],
         ["A step of one sequence that checks 3 drafts, over a plain one", figures["drafts_over_plain"]],
+        ['Seconds to update every weight from bfloat16, with "absmax"', figures["update_s"]],
     ]
     yield _table(["", "Ours"], rows)
 

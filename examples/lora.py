@@ -40,9 +40,9 @@ def main(steps: int = 200) -> list[float]:
     teacher = nnx.clone(model)
     teacher.up.kernel[...] += data.normal(size=(64, 4)) @ data.normal(size=(4, 256)) / 16
 
-    jax_nvfp4.nnx.quantize_model(model)
     model.up = nnx.LoRA(64, 8, 256, base_module=model.up, rngs=rngs)
     model.down = nnx.LoRA(256, 8, 64, base_module=model.down, rngs=rngs)
+    jax_nvfp4.nnx.quantize_model(model)  # after the wrapping, so that it makes the adapters row invariant too
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.LoRAParam)
 
     losses = []

@@ -1,6 +1,8 @@
 """Quantized layers for Flax NNX."""
 
 import copy
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4 import _layers
 from jax_nvfp4._base import checks
 from jax_nvfp4._ops import glu as glus
+from jax_nvfp4._ops.dense import dense_matmul
 from jax_nvfp4._weight.weight import QuantizedWeight, stack_shape
 
 _layers.require_flax(__name__)
@@ -182,6 +185,33 @@ class _LoRALinear(Linear):
         return super().__call__(x, out_sharding) + self.lora(x)
 
 
+@dataclasses.dataclass(frozen=True)
+class _InvariantFactors:
+    """An `nnx.LoRA`'s `promote_dtype`, after which its `x @ lora_a @ lora_b` is row invariant.
+
+    Through this hook the adapter keeps its class, its state and Flax's own `__call__`.
+    """
+
+    promote_dtype: Callable[..., Any]
+
+    def __call__(self, arrays: tuple[Any, ...], **options: Any) -> tuple[Any, ...]:
+        x, a, b = self.promote_dtype(arrays, **options)
+        return x, _Factor(a), _Factor(b)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factor:
+    matrix: jax.Array
+
+    __array_ufunc__ = None  # makes NumPy leave `array @ factor` to us
+
+    def __rmatmul__(self, x: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(x, self.matrix)
+        if dtype not in checks.FLOATS:  # float64 or complex, for which there is no kernel
+            return x @ self.matrix
+        return dense_matmul(jnp.asarray(x, dtype), jnp.asarray(self.matrix, dtype))
+
+
 _REPLACEMENTS: dict[type, type[Linear]] = {
     nnx.LoRALinear: _LoRALinear,
     nnx.Linear: Linear,
@@ -196,7 +226,8 @@ def quantize_model(
     """Turns a model's `Linear`, `LinearGeneral`, `LoRALinear` and matrix-product `Einsum` layers into `Linear`s.
 
     It works in place, and after an error the model is as it was. Each layer keeps its call signature, result type
-    and bias. A stack of layers, as `nnx.vmap` makes for `nnx.scan`, becomes a stack of weights.
+    and bias. A stack of layers, as `nnx.vmap` makes for `nnx.scan`, becomes a stack of weights. LoRA adapters on
+    quantized layers become row invariant too, so call it again after wrapping such a layer in `nnx.LoRA`.
 
     Args:
       model: an NNX module.
@@ -231,7 +262,29 @@ def quantize_model(
         twin._product = product
         twin.__class__ = _REPLACEMENTS[_flax_class(layer)]
     nnx_graph.install(model, new)
+    left |= _make_adapters_invariant(model)
     return {_name(path): reason for path, reason in left.items()}
+
+
+def _make_adapters_invariant(model: nnx.Module) -> dict[_Path, str]:
+    """Those on quantized layers. Says why any of them is left."""
+    left = {}
+    for path, node, owner in list(nnx_graph.walk(model)):
+        if not isinstance(node, nnx.LoRA) or not (isinstance(owner, _LoRALinear) or _wraps_a_linear(node)):
+            continue
+        if type(node).__call__ is not nnx.LoRA.__call__:
+            left[path] = f"{type(node).__name__} defines __call__, so its term is not row invariant"
+        elif isinstance(node.promote_dtype, nnx.Pytree):
+            left[path] = "its promote_dtype is a module, so its term is not row invariant"
+        elif not isinstance(node.promote_dtype, _InvariantFactors):
+            node.promote_dtype = _InvariantFactors(node.promote_dtype)
+    return left
+
+
+def _wraps_a_linear(adapter: nnx.LoRA) -> bool:
+    """Perhaps through other adapters."""
+    base = adapter.base_module
+    return _wraps_a_linear(base) if isinstance(base, nnx.LoRA) else isinstance(base, Linear)
 
 
 def _choose(

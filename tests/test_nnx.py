@@ -294,6 +294,58 @@ def test_gradients_reach_the_bias_and_the_input_but_not_the_weight():
     assert relative_error(of_x, dy @ values.T) < 5e-5
 
 
+def adapter(base, **more):
+    return nnx.LoRA(K, 2, K, base_module=base, b_initializer=on_grid, rngs=nnx.Rngs(1), **more)
+
+
+def test_adapters_on_quantized_layers_use_the_kernels():
+    class Scaled(nnx.LoRA):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    def launches(layer):
+        return len(oracle.cuda_calls(lambda layer, x: layer(x), layer, activations((3, K))))
+
+    model = Holder(
+        joined=linear(cls=nnx.LoRALinear, lora_rank=2, lora_dtype=jnp.bfloat16),
+        twice=adapter(adapter(linear())),
+        later=adapter(Linear(oracle.ones(K, K))),
+        dense=adapter(linear()),
+        own=Scaled(K, 2, K, base_module=linear(), rngs=nnx.Rngs(0)),
+    )
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam))]
+    assert launches(model.later) == 1
+    for _ in range(2):
+        left = quantize_model(model, nnx.Not(nnx.PathContains("dense")))
+        assert set(left) == {"dense.base_module", "own"} and "Scaled defines __call__" in left["own"]
+    assert [launches(getattr(model, name)) for name in ("joined", "twice", "later", "dense")] == [3, 5, 3, 0]
+    assert [path for path, _ in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam))] == paths
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["one device", "mesh"])
+def test_an_adapters_gradients(split):
+    layer, x, dy = adapter(linear()), activations((4, K), "float32"), activations((4, K), "float32", seed=2)
+    a, b = (np.asarray(factor[...], "f8") for factor in (layer.lora_a, layer.lora_b))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "tp", axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh if split else None), jax.default_matmul_precision("highest"):
+        if split:
+            layer.lora_a.set_value(jax.device_put(layer.lora_a[...], jax.P("tp", None)))
+            layer.lora_b.set_value(jax.device_put(layer.lora_b[...], jax.P(None, "tp")))
+        quantize_model(layer)
+        grad = nnx.grad(lambda layer: jnp.sum(layer(x) * dy), argnums=nnx.DiffState(0, nnx.LoRAParam))
+        found = nnx.jit(grad)(layer)
+    assert relative_error(found["lora_a"][...], x.T @ (dy @ b.T)) < 1e-5
+    assert relative_error(found["lora_b"][...], (x @ a).T @ dy) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_adapted_layer_is_row_invariant(dtype):
+    layer, x = adapter(linear(dtype=dtype), dtype=dtype), activations((70, K), "float32")
+    quantize_model(layer)
+    np.testing.assert_array_equal(oracle.bits(layer(x[:1])), oracle.bits(layer(x)[:1]))
+
+
 def test_the_lora_example_learns():
     losses = lora.main(steps=100)
     assert losses[-1] < losses[0] / 5

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_nvfp4._base import meshes
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.projection import rms_norm
 from jax_nvfp4._weight.convert import from_dense
@@ -20,8 +21,17 @@ def pack(w: jax.Array) -> QuantizedWeight:
 def dense_matmul(
     x: jax.Array, w: jax.Array, *, norm: jax.Array | None = None, eps: float = 1e-6, out_dtype: Any = None
 ) -> jax.Array:
-    """`matmul(x, pack(w), ...)`, bit for bit, but differentiable in `w` too. It packs `w` at every call."""
-    return _product(x, w, norm, eps, jnp.dtype(x.dtype if out_dtype is None else out_dtype))
+    """`matmul(x, pack(w), ...)`, bit for bit, but differentiable in `w` too. It packs `w` at every call.
+
+    On an explicit mesh `w`, which is small, is gathered, and so is each row of `x`. The outputs are split as `w`'s are.
+    """
+    out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
+    if (mesh := meshes.explicit("matmul", x, w)) is None:
+        return _product(x, w, norm, eps, out_dtype)
+    rows, outputs = meshes.axes(x)[:-1], meshes.axes(w)[-1]
+    whole_rows, whole_w = meshes.moved(mesh, x, meshes.spec(*rows)), meshes.moved(mesh, w, meshes.spec())
+    y = _product(whole_rows, whole_w, norm, eps, out_dtype)
+    return meshes.moved(mesh, y, meshes.spec(*meshes.row_axes(x, 1, outputs), outputs))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
