@@ -194,7 +194,7 @@ class _InvariantFactors:
 
     promote_dtype: Callable[..., Any]
 
-    def __call__(self, arrays: tuple[Any, ...], **options: Any) -> tuple[Any, ...]:
+    def __call__(self, arrays: Any, /, **options: Any) -> Any:
         x, a, b = self.promote_dtype(arrays, **options)
         return x, _Factor(a), _Factor(b)
 

@@ -16,6 +16,7 @@ from test_models_experts import load
 
 import jax_nvfp4
 from jax_nvfp4 import dequantize, models
+from jax_nvfp4._weight.weight import with_pre_quant_scale
 
 DENSE, LAYER = "qwen2_bf16", "model.layers.1."
 K_PROJ, NORM = f"{LAYER}self_attn.k_proj.weight", "model.norm.weight"
@@ -98,6 +99,19 @@ def test_one_expert_changes_alone():
     np.testing.assert_array_equal(got, want)
 
 
+def test_linears_with_one_pre_quant_scale_are_replaced_together():
+    weights, attention = tree(load(DENSE)), tree(load(DENSE)).layers[1].mixer
+    smoothed = with_pre_quant_scale(attention.qkv, jnp.full(attention.qkv.shape[0], 2, jnp.float32))
+    weights.layers[1] = weights.layers[1]._replace(mixer=attention._replace(qkv=smoothed))
+    model = models.Model(load(DENSE)._network.config, weights, np.dtype(jnp.bfloat16))
+    names = [K_PROJ.replace("k_proj", f"{kind}_proj") for kind in "qkv"]
+    new = {name: normal(tensors(DENSE)[name].shape, seed) for seed, name in enumerate(names)}
+    with pytest.raises(ValueError, match="differ from them in its pre_quant_scale"):
+        model.update({K_PROJ: new[K_PROJ]})
+    model.update(new)
+    np.testing.assert_array_equal(dequantize(tree(model).layers[1].mixer.qkv), np.hstack(list(new.values())))
+
+
 def test_nothing_recompiles_and_an_engine_drops_its_prefixes(compilations):  # noqa: F811
     model, prompt = copy.copy(load(DENSE)), list(range(3, 80))
     engine, shape = models.Engine(model, max_sequences=1, cache_tokens=512), tensors(DENSE)[K_PROJ].shape
@@ -107,8 +121,10 @@ def test_nothing_recompiles_and_an_engine_drops_its_prefixes(compilations):  # n
         finish(engine)
         return request.logprobs[0]
 
-    def update(seed):  # from another device, as a trainer's weights may be
-        model.update({K_PROJ: jax.device_put(normal(shape, seed), jax.devices("cpu")[1])})
+    def update(seed):  # split over other devices, as a trainer's weights may be
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[1:3], "x", axis_types=(jax.sharding.AxisType.Explicit,))
+        with jax.set_mesh(mesh):
+            model.update({K_PROJ: jax.device_put(normal(shape, seed), jax.P("x"))})
 
     update(1)
     first, _ = ask(), ask()  # the second finds the prefix

@@ -25,7 +25,7 @@ class Given:
             raise TypeError(
                 f"update: weights is a {type(weights).__name__}; it must be a dictionary, by the checkpoint's names"
             )
-        self.method, self._device = method, device
+        self.method, self._sharding = method, jax.sharding.SingleDeviceSharding(device)
         self._left: dict[str, Any] = {}
         self._spelled: dict[str, str] = {}
         self._known: list[str] = []
@@ -97,8 +97,8 @@ class Given:
         """A trainer's array may be on another device, or split over several."""
         if not isinstance(array, jax.Array):
             return jax.device_put(array)
-        is_there = array.sharding == jax.sharding.SingleDeviceSharding(self._device)
-        return array if is_there else jax.device_put(array, self._device)
+        # Sent to a bare device, it would keep the mesh's axes in its type.
+        return array if array.sharding == self._sharding else jax.device_put(array, self._sharding)
 
     def require(self, holds: jax.Array, names: Sequence[str], fault: str) -> None:
         """For `finish` to check. `holds` has one boolean for each of `names`, or any number for a single name."""
@@ -124,4 +124,4 @@ class Given:
         answers = jax.device_get([holds for holds, _, _ in self._conditions])
         for holds, (_, names, fault) in zip(answers, self._conditions, strict=True):
             if not holds.all():
-                raise ValueError(f"{self.what(names[np.argmin(holds) if len(names) > 1 else 0])} {fault}")
+                raise ValueError(f"{self.what(names[int(np.argmin(holds)) if len(names) > 1 else 0])} {fault}")
