@@ -1,25 +1,20 @@
-"""Times the engine at Qwen3-8B's shape: RL's rollouts and updates, and what sampling, odd batches and drafts cost."""
+"""Times the engine at Qwen3-8B's shape: rollouts, a long prompt, and what sampling, odd batches and drafts cost."""
 
 import argparse
 import dataclasses
 import json
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
-from model import prompts, step_ms
-from model_files import QWEN3_8B, Shape, write_checkpoint
+from model import loaded, prompts, step_ms, warm_seconds
+from model_files import QWEN3_8B, Shape
 
 from jax_nvfp4 import models
 from jax_nvfp4.models._engine.backoff import Backoff
 from jax_nvfp4.models._engine.loop import steps_per_call
-from jax_nvfp4.models._families.names import EMBEDDING, HEAD, NORM
-from jax_nvfp4.models._layout import linears
 
 
 def rollout_tokens_per_s(model: models.Model, shape: Shape, groups: int, samples: int) -> float:
@@ -45,34 +40,14 @@ def drafting_step_ms(model: models.Model, shape: Shape) -> float:
     return (steady[-1] - steady[0]) / (len(steady) - 1) / steps_per_call() * 1e3
 
 
-def dense_weights(model: models.Model, shape: Shape) -> dict[str, jax.Array]:
-    """Every tensor of the model in bfloat16, each in an array of its own on the device, as a trainer has them."""
-    sizes: dict[str, tuple[int, ...]] = dict.fromkeys((EMBEDDING, HEAD), (shape.hidden, shape.vocabulary))
-    sizes[NORM] = (shape.hidden,)
-    for index in range(shape.layers):
-        own = {name: size for group in linears(model._network.config, index) for name, size in group.items()}
-        own |= {f"{name}_layernorm": (shape.hidden,) for name in ("input", "post_attention")}
-        own |= {f"self_attn.{name}_norm": (shape.head_dim,) for name in "qk"}
-        sizes |= {f"model.layers.{index}.{name}.weight": size for name, size in own.items()}
-    return {
-        name: jax.random.normal(jax.random.key(seed), size, jnp.bfloat16) * size[0] ** -0.5
-        for seed, (name, size) in enumerate(sizes.items())
-    }
+def long_prompt_s(model: models.Model, shape: Shape, tokens: int) -> float:
+    """A call of `generate` for one token."""
+    prompt = prompts(dataclasses.replace(shape, context=tokens), 1)
+    return warm_seconds(lambda: model.generate(prompt, 1), repeats=2)
 
 
-def update_s(model: models.Model, shape: Shape) -> float:
-    weights = jax.block_until_ready(dense_weights(model, shape))
-    for _ in range(2):  # the first compiles
-        start = time.perf_counter()
-        model.update(weights, method="absmax")
-        jax.block_until_ready(model)
-    return time.perf_counter() - start
-
-
-def measure(shape: Shape, groups: int = 32, samples: int = 8) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), shape)
-        model = models.load(folder)
+def measure(shape: Shape, groups: int = 32, samples: int = 8, long_prompt: int = 32_000) -> dict[str, Any]:
+    model = loaded(shape)
     ratios = {
         "top_p_over_greedy": step_ms(model, shape, 64, temperature=1.0, top_p=0.95) / step_ms(model, shape, 64),
         "33_over_32": step_ms(model, shape, 33) / step_ms(model, shape, 32),
@@ -82,7 +57,7 @@ def measure(shape: Shape, groups: int = 32, samples: int = 8) -> dict[str, Any]:
         "card": jax.devices()[0].device_kind,
         "rollout_tokens_per_s": round(rollout_tokens_per_s(model, shape, groups, samples)),
         **{name: round(ratio, 3) for name, ratio in ratios.items()},
-        "update_s": round(update_s(model, shape), 3),  # last, since it changes the model
+        "long_prompt_s": round(long_prompt_s(model, shape, long_prompt), 3),
     }
 
 
@@ -92,7 +67,8 @@ def main() -> int:
     options = parser.parse_args()
     if jax.default_backend() != "gpu" and not options.tiny:
         parser.error("JAX finds no GPU; only --tiny runs without one")
-    print(json.dumps(measure(QWEN3_8B.tiny(), groups=2, samples=3) if options.tiny else measure(QWEN3_8B), indent=2))
+    figures = measure(QWEN3_8B.tiny(), groups=2, samples=3, long_prompt=300) if options.tiny else measure(QWEN3_8B)
+    print(json.dumps(figures, indent=2))
     return 0
 
 

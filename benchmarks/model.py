@@ -41,6 +41,17 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def warm_seconds(function: Callable[[], object], repeats: int = 5) -> float:
+    """The median, after a first call that compiles."""
+    return statistics.median([seconds(function) for _ in range(1 + repeats)][1:])
+
+
+def loaded(shape: Shape) -> models.Model:
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), shape)
+        return models.load(folder)
+
+
 def prompts(shape: Shape, sequences: int) -> list[list[int]]:
     return np.random.default_rng(1).integers(shape.vocabulary, size=(sequences, shape.context)).tolist()
 
@@ -61,7 +72,7 @@ def step_ms(model: models.Model, shape: Shape, sequences: int, **settings: Any) 
 def prefill_ms(model: models.Model, shape: Shape) -> float:
     """A call of `generate` for one token."""
     prompt = prompts(shape, 1)
-    return statistics.median([seconds(lambda: model.generate(prompt, 1)) for _ in range(6)][1:]) * 1e3
+    return warm_seconds(lambda: model.generate(prompt, 1)) * 1e3
 
 
 def mid_decode(model: models.Model, shape: Shape, sequences: int) -> tuple[Loop, list[Request]]:

@@ -263,9 +263,24 @@ def _engine(figures: dict[str, Any]) -> Iterator[str]:
         ["A step of 64 with top-p, over a greedy one", figures["top_p_over_greedy"]],
         ["A step of 33, over one of 32", figures["33_over_32"]],
         ["A step of one sequence that checks 3 drafts, over a plain one", figures["drafts_over_plain"]],
-        ['Seconds to update every weight from bfloat16, with "absmax"', figures["update_s"]],
+        ["Seconds for a prompt of 32,000 tokens", figures["long_prompt_s"]],
     ]
     yield _table(["", "Ours"], rows)
+
+
+def _training(figures: dict[str, Any]) -> Iterator[str]:
+    yield "## Training"
+    yield "Milliseconds at Qwen3-8B's shape in NVFP4. Adapters have rank 16, and are on every linear of the layers."
+    rows = [
+        ["The adapters' gradient on 4,096 tokens", "lora_step_ms", "Their prefill", "prefill_ms"],
+        ["Attention forward and backward at 4,096", "attention_ms", "cuDNN's, through JAX", "cudnn_attention_ms"],
+        ["A decode step of 64 with adapters", "adapted_step_ms", "Without", "step_ms"],
+    ]
+    yield _table(
+        ["", "Ours", "Beside it", "", "Ratio"],
+        [[name, figures[own], peer, figures[other], figures[own] / figures[other]] for name, own, peer, other in rows],
+    )
+    yield f'Updating every weight from bfloat16, with `"absmax"`, takes {figures["update_s"]:.2f} s.'
 
 
 def _expert_steps(figures: dict[str, Any]) -> Iterator[str]:
@@ -297,7 +312,13 @@ def _expert_load(figures: dict[str, Any]) -> Iterator[str]:
     yield _table(list(columns.values()), [_figures(figures, *columns)])
 
 
-MODEL_SECTIONS = {"model": _model, "engine": _engine, "expert-steps": _expert_steps, "expert-load": _expert_load}
+MODEL_SECTIONS = {
+    "model": _model,
+    "engine": _engine,
+    "training": _training,
+    "expert-steps": _expert_steps,
+    "expert-load": _expert_load,
+}
 SECTIONS = {
     "nvfp4": _nvfp4,
     "odd": lambda rows: ["## NVFP4 in odd shapes", _beside_the_floor(rows)],

@@ -36,6 +36,7 @@ PEERS = (*TORCH_PEERS, "jax", "matmul", "ours_99kb")
 SCRIPTS = {  # by their suites
     "model": "model.py",
     "engine": "engine.py",
+    "training": "training.py",
     "expert-steps": "expert_steps.py",
     "expert-load": "expert_load.py",
 }

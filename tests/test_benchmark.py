@@ -313,7 +313,8 @@ def test_a_suite_on_the_wrong_build(card, command, capsys, hopper, build, line, 
 @pytest.mark.parametrize("hopper", [True, False])
 def test_a_cards_own_kernels_get_every_other_suite(card, hopper):
     card.hopper = card.gpu["wgmma"] = hopper
-    assert run.suites_to_run(None, saves=True) == [*cells.SUITES, "model", "engine", "expert-steps", "expert-load"]
+    scripts = ["model", "engine", "training", "expert-steps", "expert-load"]
+    assert run.suites_to_run(None, saves=True) == [*cells.SUITES, *scripts]
 
 
 def test_the_program_for_99_kb_shares_our_lowering_but_not_our_executable(monkeypatch):
