@@ -206,6 +206,7 @@ def test_many_short_prompts_share_a_call():
 def test_after_precompiling_no_schedule_compiles_anything(monkeypatch):
     monkeypatch.setattr(sizes, "MOST_PIECES", 2)
     engine = models.Engine(load("qwen2_bf16"), max_sequences=2, cache_tokens=256, precompile=True)
+    engine.adapters = {"model.layers.0.mlp.up_proj": load("qwen2_bf16").lora(2)["model.layers.0.mlp.up_proj"]}
     events = []
 
     def listener(name, seconds, **_):

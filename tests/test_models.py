@@ -144,7 +144,7 @@ def test_a_prompt_with_its_own_seed_keeps_its_samples_in_any_company():
 def test_each_prompt_has_its_own_filters():
     model, given = load("qwen3_ct"), prompts(7) * 4
     [greedy, *_] = model.generate(given, 8, end_tokens=()).tokens
-    filters = {"top_k": [1, None, None, 10**6], "top_p": [1, 1e-300, 1, 1], "min_p": [0, 0, 1, 0]}
+    filters = {"top_k": [1, None, 0, 10**6], "top_p": [1, 1e-300, 1, 1], "min_p": [0, 0, 1, 0]}
     tokens = model.generate(given, 8, temperature=9.0, **filters, end_tokens=()).tokens
     assert [row == greedy for row in tokens] == [True, True, True, False]
 
@@ -238,9 +238,12 @@ def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
         (lambda model: model.generate([[1]], end_tokens=jnp.int32(2)), "end_tokens is Array"),
         (lambda model: model.generate([[1]], end_tokens=["</s>"]), "end_tokens holds '</s>'"),
         (lambda model: model.generate([[1]], end_tokens=[2.5]), "end_tokens holds 2.5"),
-        (lambda model: model.generate([[1]], on_token=[]), "on_token is"),
+        (lambda model: model.generate([[1]], on_token=[print]), "on_token is"),
+        (lambda model: model.generate([[1]] * 2, seed=jax.random.PRNGKey(3)), "as a jax.random.PRNGKey is"),
+        (lambda model: jax.jit(lambda own: own.generate([[1]]))(model), "generate: the model is traced"),
+        (lambda model: jax.jit(lambda own: own.logits([[1]]))(model), "the model is traced; call logits outside"),
         (lambda model: model.generate([[1]] * 3, seed=[1, 2]), "seed has 2 values; .* each of the 3 prompts"),
-        (lambda model: model.generate([[1]] * 2, top_k=[1, 0]), r"top_k\[1\] is 0; it must be an integer from 1"),
+        (lambda model: model.generate([[1]] * 2, top_k=[0, -1]), r"top_k\[1\] is -1; it must be an integer from 1"),
         (lambda model: model.generate([[1]], min_p=1.5), "min_p is 1.5"),
         (lambda model: model.generate([[1]], n=0), "n is 0"),
         (lambda model: model.generate([[1]], top_logprobs=129), "from 0 to 128"),

@@ -11,6 +11,13 @@ from jax_nvfp4.models._engine import draft, programs
 from jax_nvfp4.models._engine.plan import Pace
 
 
+@pytest.fixture(autouse=True)
+def strict_promotion():
+    """As some users set JAX."""
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
 def kernels(call):
     return [launch.kernel for launch in call]
 

@@ -132,6 +132,15 @@ def test_pickles_open():
     assert [np.unique(leaf).tolist() for leaf in jax.tree.leaves(cache)] == [[1], [-2], [0.5], [0.25]]
     assert isinstance(generation, models.Generation)
     assert (generation.tokens, generation.logprobs[0].tolist()) == ([[7, 2]], [-1.5, -0.25])
+    assert generation.finish_reasons == generation.top_logprobs == ()
+
+
+def test_generate_takes_the_arguments_that_it_took():
+    model = models.load(RELEASE / "quantized")
+    [[first]] = model.generate([[1, 2]], 1, on_token=False).tokens
+    assert model.generate([[1, 2]], 5, end_tokens=f"{first},95".split(",")).tokens == [[first]]
+    with pytest.warns(UserWarning, match="end_tokens holds -1, which ends nothing: the model's tokens are 0 to 95"):
+        assert len(model.generate([[1, 2]], 5, end_tokens=[-1]).tokens[0]) == 5
 
 
 def test_a_quantized_folder_has_all_its_tensors():

@@ -260,6 +260,7 @@ def test_on_a_mesh_rows_stay_split():
         ({"seeds": np.ones(2, "u4")}, r"the shape of seeds is \(2,\); it must broadcast to the rows of logits, \(3,\)"),
         ({"positions": np.ones((3, 1), "i4")}, r"the shape of positions is \(3, 1\)"),
         ({"positions": 2**31}, "positions is too large"),
+        ({"positions": -(2**32)}, "positions is too small"),
         ({"temperature": [1, -0.5, 1]}, r"temperature is -0.5 at \[1\]; it must be 0, or from 1e-30 to 1e30"),
         ({"temperature": 1e-60}, "temperature is 1e-60"),
         ({"top_k": -1}, "top_k is -1; it must be at least 1, or 0 or None"),

@@ -86,6 +86,8 @@ def _positions(positions: Any) -> checks.Array:
     data = _integers("positions", positions)
     if not np.can_cast(data.dtype, np.int32):
         checks.values("sample: positions", data, lambda at: at >= np.uint32(2**31), "is too large", "it must fit int32")
+        if jnp.issubdtype(data.dtype, jnp.signedinteger):
+            checks.values("sample: positions", data, lambda at: at < -(2**31), "is too small", "it must fit int32")
     return data.astype(np.int32)
 
 
@@ -133,7 +135,7 @@ def sample(
     Args:
       logits: bfloat16, float16 or float32 `[..., V]`, with V up to 2**20.
       seeds: integers from 0 to 2**64 - 1. With as many axes as `logits` it is instead uint32 `[..., 2]`, each seed's
-        low and high word, which is how 64 bits pass through `jit`.
+        low and high word, which is how 64 bits pass through `jit`. A key of `jax.random` is no seed.
       positions: int32 of any sign, such as the token's place in its sequence. Rows with the same seed and position get
         the same random numbers, and any others get independent ones.
       temperature: divides the logits, and is from 1e-30 to 1e30. Or 0, for the largest logit, with ties to the lower

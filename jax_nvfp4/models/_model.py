@@ -26,8 +26,9 @@ class Generation:
 
     tokens: list[list[int]]
     logprobs: list[NDArray[np.float32]]
-    finish_reasons: list[str] = dataclasses.field(default_factory=list, kw_only=True)
-    top_logprobs: list[list[dict[int, float]]] = dataclasses.field(default_factory=list, kw_only=True)
+    # The defaults serve one that release 0.1.0 pickled.
+    finish_reasons: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    top_logprobs: Sequence[list[dict[int, float]]] = dataclasses.field(default=(), kw_only=True)
 
 
 class Model:
@@ -50,8 +51,8 @@ class Model:
 
     def logits(self, tokens: ArrayLike, *, adapters: Adapters | None = None) -> jax.Array:
         """Float32 `[B, T, vocabulary]` for integer `tokens` `[B, T]`: at each position, the next token's scores."""
-        if isinstance(tokens, jax.core.Tracer):
-            raise TypeError("logits: tokens is traced; call logits outside jit, or use logprobs")
+        if _is_traced(tokens, self):
+            raise TypeError("logits: tokens or the model is traced; call logits outside jit, or use logprobs")
         return scoring.logits(self._network.with_adapters("logits", adapters), self._rows("logits: tokens", tokens))
 
     def logprobs(self, tokens: ArrayLike, *, adapters: Adapters | None = None) -> jax.Array:
@@ -61,7 +62,7 @@ class Model:
         the logits. With the CUDA kernels its values have the bits of `generate`'s, however it is called.
         """
         network, rows = self._network, self._rows("logprobs: tokens", tokens)
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((rows, adapters, self))):
+        if not _is_traced(rows, adapters, self):
             return scoring.logprobs(network.with_adapters("logprobs", adapters), rows)
         checked = {} if adapters is None else network.check_adapters("logprobs", adapters)
         return _training.logprobs(network, rows, checked)
@@ -114,7 +115,7 @@ class Model:
           max_new_tokens: for each sequence.
           n: how many sequences continue each prompt. They are adjacent in the result.
           temperature: what divides the logits; 0 takes the most likely token.
-          top_k, top_p, min_p: the filters of `sample`. At temperature 0 they can do nothing, and get a warning.
+          top_k, top_p, min_p: the filters of `sample`. They do nothing at temperature 0, and warn if no prompt samples.
           seed: a prompt with a seed of its own gets the same tokens in any company. With one seed for all, each
             sequence also draws by its index.
           end_tokens: by default the checkpoint's. With `()`, no token ends a sequence.
@@ -124,6 +125,8 @@ class Model:
           adapters: from `lora`.
           on_token: called with a sequence's index and its new token, as each arrives.
         """
+        if _is_traced(self):
+            raise TypeError("generate: the model is traced; call generate outside jit, since it jits its own steps")
         prompts = list(prompts)
         each = check_settings_of_each(
             "generate",
@@ -137,7 +140,7 @@ class Model:
             top_logprobs=top_logprobs,
         )
         warn_of_idle_filters("generate", each)
-        if on_token is not None and not callable(on_token):
+        if on_token and not callable(on_token):
             raise TypeError(f"generate: on_token is {on_token!r:.60}; it must be a function of an index and a token")
         n, ends = check_number("generate", "n", n), ends_of(self._network, "generate", end_tokens)
 
@@ -159,6 +162,10 @@ class Model:
     def _rows(self, what: str, tokens: Any) -> NDArray[np.int32]:
         network = self._network
         return check_tokens(what, tokens, rank=2, context=network.config.context, vocabulary=network.vocabulary)
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def _flatten(model: Model) -> tuple[list[Flat[Weights]], tuple[Any, ...]]:

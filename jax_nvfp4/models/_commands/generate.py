@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
@@ -23,6 +24,15 @@ _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed")
 _LIMITS = {"length": "--max-new-tokens", "context": "the context"}  # by a request's reason for ending
 
 
+def _find_draft(draft: str | None) -> str | Path | None:
+    if draft in (None, "lookup", "mtp"):
+        return draft
+    try:
+        return _source.find(draft, None)[0]
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--draft is {draft!r}; it must be lookup, mtp or a model, but {error}") from None
+
+
 class _Speaker:
     """A model with its tokenizer and its settings. It checks all that it can before it reads the weights."""
 
@@ -36,6 +46,7 @@ class _Speaker:
         if "" in options.stop:
             raise ValueError("--stop is empty; it needs the text at which to stop")
         self._path, self._config = _source.find(options.model, options.revision)
+        self._draft = _find_draft(options.draft)
         self.tokenizer = load_tokenizer(options.tokenizer or self._path)
         self._ends = {*self._config.end_tokens, *self.tokenizer.end_tokens}
         self.opening = [] if options.system is None else [{"role": "system", "content": options.system}]
@@ -46,8 +57,7 @@ class _Speaker:
 
     @functools.cached_property
     def engine(self) -> Engine:
-        draft = self._options.draft
-        draft = draft if draft in (None, "lookup", "mtp") else load(draft)
+        draft = load(self._draft) if isinstance(self._draft, Path) else self._draft
         return Engine(inputs.load_model(self._path, self._options), max_sequences=1, draft=draft)
 
     def check_length(self, what: str, prompt: list[int]) -> None:

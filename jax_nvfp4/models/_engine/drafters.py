@@ -57,7 +57,7 @@ class Lookup:
         table, end = rows.pages[NO_WINDOW], newest.positions[:, None]
         text = jnp.take(cache[0], table, axis=0, mode="clip").reshape(len(table), -1)
         length = text.shape[1]
-        places = jnp.arange(length, dtype=jnp.int32)
+        places = jnp.arange(length, dtype=jnp.int32)[None]
         text = jnp.where(places < end, text, jnp.where(places == end, newest.tokens[:, None], -1))
 
         def look_up(indices: jax.Array) -> jax.Array:
@@ -67,11 +67,11 @@ class Lookup:
         still_equal, matched = places < end, jnp.zeros_like(text)
         for back in range(_LONGEST_MATCH):
             still_equal &= (places >= back) & (jnp.roll(text, back, axis=1) == look_up(end - back))
-            matched += still_equal
+            matched += still_equal.astype(jnp.int32)
         best = jnp.max(matched * length + places, axis=1, keepdims=True)  # the longest, and of those the latest
         place = best % length
         # A match near the end has little after it. Then the text is taken to repeat.
-        drafts = look_up(place + 1 + jnp.arange(count, dtype=jnp.int32) % jnp.maximum(end - place, 1))
+        drafts = look_up(place + 1 + places[:, :count] % jnp.maximum(end - place, 1))
         return jnp.where(best >= length, drafts, -1), cache
 
 

@@ -122,7 +122,12 @@ class Engine:
 def ends_of(network: Network, caller: str, end_tokens: Any) -> frozenset[int]:
     """Those of them that the model can draw."""
     tokens = check_end_tokens(caller, network.config.end_tokens if end_tokens is None else end_tokens)
-    return frozenset(token for token in tokens if 0 <= token < network.vocabulary)
+    drawable = frozenset(token for token in tokens if 0 <= token < network.vocabulary)
+    if end_tokens is not None and (others := tokens - drawable):
+        last = network.vocabulary - 1
+        message = f"{caller}: end_tokens holds {min(others)}, which ends nothing: the model's tokens are 0 to {last}"
+        warnings.warn(message, stacklevel=3)
+    return drawable
 
 
 def new_request(network: Network, caller: str, name: str, prompt: Any, settings: Settings) -> Request:

@@ -25,6 +25,10 @@ def steps_per_call() -> int:
     return GPU_STEPS if jax.default_backend() == "gpu" else 1
 
 
+def _shapes(network: Network) -> tuple[object, list[tuple[int, ...]]]:
+    return network.weights.structure, [leaf.shape for leaf in network.weights.leaves]
+
+
 class Loop:
     """`longest` is the most tokens that a sequence will store. `Scheduler` and `Runner` explain the other keywords."""
 
@@ -65,7 +69,7 @@ class Loop:
         if request._most_stored > self._longest:
             raise ValueError(
                 f"{caller}: {request._name} has {length} tokens, which with {request._most_tokens} new ones could "
-                f"never fit in a cache of {self._cache_tokens}; lower max_new_tokens, or raise cache_tokens"
+                f"never fit in a cache of {self._longest}; lower max_new_tokens, or raise cache_tokens"
             )
         if (needed := self.scheduler.capacity.least_bytes(length)) > self._free_bytes:
             raise ValueError(
@@ -79,8 +83,12 @@ class Loop:
 
     def switch(self, network: Network, draft: Draft | None) -> None:
         """To other weights of the same model. What the cache holds is then stale."""
+        has_new_shapes = _shapes(network) != _shapes(self.runner.network)  # as with adapters of another rank
         self.runner.network, self.runner.draft = network, draft
         self._start()
+        if self._precompile and has_new_shapes:
+            self.resize()
+            self.runner.compile_all(self._longest, steps_per_call())
 
     def step(self) -> list[Request]:
         """Gives the requests that got tokens, or failed."""

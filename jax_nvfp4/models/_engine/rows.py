@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
     def positions(self, first: jax.Array, count: int) -> jax.Array:
         """[B, count], from `first` on. They are -1 where a row has ended, or has no room."""
-        positions = first[:, None] + jnp.arange(count, dtype=jnp.int32)
+        positions = first[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
         return jnp.where((first[:, None] >= 0) & (positions <= self.last_positions[:, None]), positions, -1)
 
     def tables(self, positions: jax.Array) -> Tables:

@@ -14,13 +14,14 @@ MOST_TOP_LOGPROBS = 128
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "max_new_tokens": (int, lambda n: n >= 0, "an integer from 0"),
     "temperature": (float, lambda t: t == 0 or 1e-30 <= t <= 1e30, "0, or from 1e-30 to 1e30"),
-    "top_k": (int, lambda k: k >= 1, "an integer from 1, or None"),
+    "top_k": (int, lambda k: k >= 0, "an integer from 1, or 0 to keep every token"),
     "top_p": (float, lambda p: 0 < p <= 1, "above 0 and at most 1"),
     "min_p": (float, lambda p: 0 <= p <= 1, "from 0 to 1"),
     "seed": (int, lambda n: 0 <= n < 2**32, "an integer from 0 to 2**32 - 1"),
     "top_logprobs": (int, lambda n: 0 <= n <= MOST_TOP_LOGPROBS, f"an integer from 0 to {MOST_TOP_LOGPROBS}"),
     **dict.fromkeys(
-        ("n", "rank", "max_sequences", "cache_tokens"), (int, lambda n: 1 <= n < 2**30, "an integer from 1")
+        ("n", "rank", "max_sequences", "cache_tokens"),
+        (int, lambda n: 1 <= n < 2**30, "an integer from 1 to 2**30 - 1"),
     ),
 }
 FILTERS_OFF = {"top_k": None, "top_p": 1.0, "min_p": 0.0}
@@ -49,6 +50,8 @@ def check_settings(caller: str, **values: Any) -> Settings:
 
 def check_settings_of_each(caller: str, prompts: int, **values: Any) -> list[Settings]:
     """Each value is for all the prompts, or is a list with one for each."""
+    if _looks_like_a_key(seed := values["seed"]):
+        raise TypeError(f"{caller}: seed is {seed}, as a jax.random.PRNGKey is; it must be an integer, or a list")
     columns = {}
     for name, value in values.items():
         if not is_list(value):
@@ -62,6 +65,12 @@ def check_settings_of_each(caller: str, prompts: int, **values: Any) -> list[Set
                 f"{prompts} prompts"
             )
     return [Settings(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+
+
+def _looks_like_a_key(seed: Any) -> bool:
+    """As the seeds of two prompts, every `PRNGKey(s)` would give the first prompt the same seed, 0."""
+    is_concrete = isinstance(seed, jax.Array) and not isinstance(seed, jax.core.Tracer)
+    return is_concrete and (seed.dtype, seed.shape) == (np.uint32, (2,)) and bool(seed[0] == 0)
 
 
 def is_list(value: Any) -> bool:
@@ -79,7 +88,7 @@ def check_number(caller: str, name: str, value: Any, index: str = "") -> Any:
         raise ValueError(f"{caller}: {name}{index} is {number!r:.60}; it must be {wanted}")
     if not fits(number):
         raise ValueError(f"{caller}: {name}{index} is {number!r:.60}; it must be {rule}")
-    return kind(number)
+    return None if name == "top_k" and number == 0 else kind(number)
 
 
 def check_end_tokens(caller: str, end_tokens: Any) -> frozenset[int]:
@@ -90,7 +99,9 @@ def check_end_tokens(caller: str, end_tokens: Any) -> frozenset[int]:
         raise TypeError(f"{caller}: end_tokens is {end_tokens!r:.60}; {rule}")
     tokens = [_as_python(caller, "end_tokens", token) for token in end_tokens]
     for token in tokens:
-        if not isinstance(token, numbers.Real) or token % 1 != 0:
+        if not (
+            token.strip().isdecimal() if isinstance(token, str) else isinstance(token, numbers.Real) and token % 1 == 0
+        ):
             raise TypeError(f"{caller}: end_tokens holds {token!r:.60}; {rule}")
     return frozenset(map(int, tokens))
 
