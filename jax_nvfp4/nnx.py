@@ -196,7 +196,8 @@ class _InvariantFactors:
 
     def __call__(self, arrays: Any, /, **options: Any) -> Any:
         x, a, b = self.promote_dtype(arrays, **options)
-        return x, _Factor(a), _Factor(b)
+        are_matrices = all(factor.ndim == 2 and factor.size for factor in (a, b))  # not one for each example, or rank 0
+        return (x, _Factor(a), _Factor(b)) if are_matrices else (x, a, b)
 
 
 @dataclasses.dataclass(frozen=True)

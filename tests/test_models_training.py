@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from copy import copy as shallow_copy
 
 import jax
 import jax.numpy as jnp
@@ -157,6 +158,47 @@ def test_under_jit_a_token_outside_the_vocabulary_gives_nan():
     assert got[0].tolist() == [False] * 9 + [True] * 20 and got[1].tolist() == [False] * 28 + [True]
 
 
+@jax.jit
+def masked_gradient(adapters, model, tokens):
+    is_real = tokens[:, 1:] > 0
+    return jax.grad(lambda own: jnp.where(is_real, model.logprobs(tokens, adapters=own), 0).sum())(adapters)
+
+
+def assert_near(got, want):
+    got, want = jax.device_get((got, want))
+    assert max(jax.tree.leaves(jax.tree.map(lambda a, b: relative_error(a, b.astype("f8")), got, want))) <= 2e-2
+
+
+@pytest.mark.slow
+def test_masked_padding_and_a_split_of_the_sequences_change_no_gradient():
+    model, adapters, is_padding = load(DENSE), trained(DENSE), np.arange(30) > np.array([[30], [9]])
+    want = masked_gradient(adapters, model, np.where(is_padding, 0, TOKENS))
+    tokens = np.where(is_padding, -100, TOKENS)
+    assert_near(masked_gradient(adapters, model, tokens), want)
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    ):
+        arguments = adapters, jax.device_put(model, jax.P()), jax.device_put(tokens, jax.P("data"))
+        program = masked_gradient.lower(*arguments).compile()
+        assert_near(program(*arguments), want)
+    assert "all-gather" not in program.as_text()
+
+
+def test_an_engine_keeps_its_adapters_wherever_they_came_from_and_whatever_becomes_of_them():
+    model, prompt = shallow_copy(load(DENSE)), list(range(3, 80))
+    trainers = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[1:3], "data"), jax.P())
+    adapters = jax.device_put(trained(DENSE), trainers)
+    engine = models.Engine(model, adapters=adapters)
+    engine._loop.runner._least_tokens = 1  # as in `small_engine`
+    jax.tree.map(lambda leaf: leaf.delete(), adapters)
+    adapters.clear()
+    model.update({})
+    request = engine.submit(prompt, 8, end_tokens=())
+    finish(engine)
+    want = model.logprobs([prompt + request.tokens], adapters=trained(DENSE))[0, -8:]
+    np.testing.assert_allclose(request.logprobs, want, atol=0.1)
+
+
 def test_new_adapters_drop_the_engines_prefixes_and_reach_running_requests():
     model, prompt = load(DENSE), list(range(3, 80))
     engine = small_engine(DENSE, adapters=model.lora(4))
@@ -196,8 +238,9 @@ def edit(name, **pair):
     ("call", "message"),
     [
         (lambda model: model.lora(0), "lora: rank is 0"),
+        (lambda model: jax.device_get(model).update({}), "this model was moved to the host"),
         (lambda model: model.generate([[1]], adapters=[]), "generate: adapters is a list"),
-        (lambda model: jax.jit(lambda own: model.generate([[1]], adapters=own))(model.lora(1)), "adapters is traced"),
+        (lambda model: jax.jit(lambda own: model.logits([[1]], adapters=own))(model.lora(1)), "adapters is traced"),
         (lambda model: jax.jit(model.logprobs)(TOKENS[0]), r"has shape \(30,\); it must be \[sequences, length\]"),
         (lambda model: jax.jit(model.logprobs)(TOKENS * 1.0), "it must hold integers"),
         (edit("lm_head"), r"adapters\['lm_head'\] is not a linear that this model adapts"),

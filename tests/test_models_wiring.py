@@ -35,7 +35,11 @@ def test_a_step_with_drafts_and_adapters_keeps_its_layers_in_one_call(name, draf
     assert len(mixers) == model._network.config.layers and ["sample"] in others
 
 
-def test_the_trainer_launches_each_layer_twice():
+def test_the_trainer_launches_each_layer_twice(monkeypatch):
+    # A dry run compiles for the CPU what was lowered for CUDA. On jax 0.11.2 that aborts at a `cumsum`.
+    monkeypatch.setattr(
+        jax.numpy, "cumsum", lambda array, axis: jax.lax.associative_scan(jax.lax.add, array, axis=axis)
+    )
     model = load("qwen3_5_bf16")
 
     def gradients(model, adapters, tokens):

@@ -349,3 +349,12 @@ def test_an_adapted_layer_is_row_invariant(dtype):
 def test_the_lora_example_learns():
     losses = lora.main(steps=100)
     assert losses[-1] < losses[0] / 5
+
+
+@pytest.mark.parametrize(("batch", "rank"), [((3,), 2), ((), 0)])
+def test_adapters_for_each_example_or_of_rank_zero_still_work(batch, rank):
+    rngs, x = nnx.Rngs(0), jnp.ones((3, 1, 32))
+    layer = nnx.LoRA(32, 2, 8, base_module=nnx.Linear(32, 8, rngs=rngs), rngs=rngs)
+    layer.lora_a, layer.lora_b = (nnx.LoRAParam(jnp.ones((*batch, *shape))) for shape in [(32, rank), (rank, 8)])
+    jax_nvfp4.nnx.quantize_model(layer)
+    np.testing.assert_allclose(layer(x), layer.base_module(x) + 32 * rank, rtol=1e-6)

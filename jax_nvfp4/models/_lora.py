@@ -84,7 +84,7 @@ class _LayerAdapters:
     def __init__(self, config: Config, index: int, adapters: Adapters, packed: bool) -> None:
         self._widths = {linear: n for linear, (_, n) in _layer_shapes(config, index).items()}
         self._pairs = {linear: adapters.get(_name(index, linear)) for linear in self._widths}
-        self._packed = packed
+        self._packs = packed
 
     def attach(self, layer: Layer) -> Layer:
         mixer = layer.mixer
@@ -132,7 +132,7 @@ class _LayerAdapters:
         pairs, widths = [self._pairs[linear] for linear in group], tuple(self._widths[linear] for linear in group)
         if not any(pairs):
             return weight
-        return Adapted(weight, *_joined(pairs, columns, widths, self._packed))
+        return Adapted(weight, *_joined(pairs, columns, widths, self._packs))
 
 
 @functools.partial(jax.jit, static_argnames=("widths", "packed"))

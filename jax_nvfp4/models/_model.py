@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -73,6 +74,8 @@ class Model:
         They are a dictionary from each linear's name to `{"a": [inputs, rank], "b": [rank, outputs]}`. That linear then
         adds `x @ a @ b`, with both rounded to bfloat16. Leave out those that you do not want.
         """
+        if self._network.mesh is not None:
+            raise ValueError("lora: a model on a mesh takes no adapters; load it without one")
         return _lora.create(
             self._network.config, check_number("lora", "rank", rank), check_number("lora", "seed", seed)
         )
@@ -125,8 +128,8 @@ class Model:
           adapters: from `lora`.
           on_token: called with a sequence's index and its new token, as each arrives.
         """
-        if _is_traced(self):
-            raise TypeError("generate: the model is traced; call generate outside jit, since it jits its own steps")
+        if _is_traced(self, jnp.add(0, 0)):  # the sum is traced inside `jit`, even if the model is not
+            raise TypeError("generate: it cannot be traced; call it outside jit, since it jits its own steps")
         prompts = list(prompts)
         each = check_settings_of_each(
             "generate",

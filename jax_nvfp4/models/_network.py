@@ -59,13 +59,13 @@ class Network:
         return self.weights.tree().vocabulary
 
     @functools.cached_property
-    def _split(self) -> Split | None:
+    def _weights_split(self) -> Split | None:
         return self.weights.tree().split
 
     @functools.cached_property
     def mesh(self) -> Mesh | None:
         """Where it runs. A draft's copy runs on a mesh without being split."""
-        return None if self._split is None else self._split.mesh
+        return None if self._weights_split is None else self._weights_split.mesh
 
     @functools.cached_property
     def mtp(self) -> Flat[Mtp]:
@@ -90,6 +90,9 @@ class Network:
         checked = self.check_adapters(caller, adapters)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(checked)):
             raise TypeError(f"{caller}: adapters is traced; call {caller} outside jit and grad")
+        # A trainer's may be on other devices. And arrays that are committed to one would need programs of their own.
+        if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(checked)):
+            checked = jax.device_get(checked)
         return self.with_weights(_lora.attach(self.weights.tree(), self.config, checked, packed=True))
 
     def check_adapters(self, caller: str, adapters: Any) -> Adapters:
@@ -126,7 +129,9 @@ class Network:
 
     def cache_block(self, heads: Heads | DeltaHeads) -> Any:
         """The shapes of a layer's cache, if it had one page, or for a delta net one slot. On a mesh, with shardings."""
-        share = Share(0, 1 if self._split is None else self._split.mesh.size)  # every device's has these sizes
+        share = Share(
+            0, 1 if self._weights_split is None else self._weights_split.mesh.size
+        )  # every device's has these sizes
         if isinstance(heads, DeltaHeads):
             keys, values = share.of_heads(heads.key_heads, heads.value_heads)
             own = jax.eval_shape(lambda: DeltaState.create(1, len(keys), len(values)))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._base import meshes
 from jax_nvfp4.models import _decoder, _lora
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Tables
@@ -30,13 +31,28 @@ def logprobs(network: Network, tokens: Any, adapters: Adapters) -> jax.Array:
         raise ValueError("logprobs: a model on a mesh scores only outside jit and grad")
     if tokens.shape[1] == 1:
         return jnp.zeros((len(tokens), 0), jnp.float32)
-    return _logprobs(network.weights, adapters, tokens, network.config, network.kv_dtype)
+    score = functools.partial(_logprobs, config=network.config, kv_dtype=network.kv_dtype)
+    if (mesh := meshes.explicit("logprobs", tokens, adapters, network.weights)) is None:
+        return score(network.weights, adapters, tokens)
+    # Data parallelism: each device scores its own sequences, with the whole model.
+    sequences, whole = meshes.spec(meshes.axes(tokens)[0]), meshes.spec()
+    return meshes.per_shard(
+        mesh,
+        score,
+        sequences,
+        flat=meshes.Placed(network.weights, whole),
+        adapters=meshes.Placed(adapters, whole),
+        tokens=meshes.Placed(tokens, sequences),
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("config", "kv_dtype"))
 def _logprobs(flat: Flat[Weights], adapters: Adapters, tokens: jax.Array, config: Config, kv_dtype: np.dtype) -> Any:
     network = Network(config, flat, kv_dtype)
     weights = _lora.attach(flat.tree(), config, adapters, packed=False)
+    # An unknown token's NaN goes into the result alone. Inside the model it would reach every gradient, masked or not.
+    is_known = (tokens >= 0) & (tokens < weights.vocabulary)
+    tokens = jnp.where(is_known, tokens, 0)
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     rows, length = inputs.shape
 
@@ -54,7 +70,7 @@ def _logprobs(flat: Flat[Weights], adapters: Adapters, tokens: jax.Array, config
     x = _decoder.forward_recomputed(weights, cache, ropes, tables, inputs, positions)
 
     scores = _in_chunks(weights, x.reshape(inputs.size, -1), targets.ravel()).reshape(targets.shape)
-    return jnp.where((targets >= 0) & (targets < weights.vocabulary), scores, jnp.nan)
+    return jnp.where(jax.lax.associative_scan(jnp.logical_and, is_known, axis=1)[:, 1:], scores, jnp.nan)
 
 
 def _in_chunks(weights: Weights, x: jax.Array, targets: jax.Array) -> jax.Array:

@@ -4,6 +4,9 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
+import jax.numpy as jnp
+
 from jax_nvfp4.models._engine import draft as drafts
 from jax_nvfp4.models._engine.loop import Loop
 from jax_nvfp4.models._engine.request import Request
@@ -59,6 +62,7 @@ class Engine:
             cache_tokens=cache_tokens,
             precompile=precompile,
         )
+        self._copy_of_adapters = _copy(adapters)
 
     @property
     def busy(self) -> bool:
@@ -72,9 +76,8 @@ class Engine:
 
     @adapters.setter
     def adapters(self, adapters: Adapters | None) -> None:
-        network = self._model._network
-        self._loop.switch(network.with_adapters("Engine", adapters), drafts.choose("Engine", self._draft, network))
-        self._network, self._adapters = network, adapters
+        self._switch(adapters)
+        self._adapters, self._copy_of_adapters = adapters, _copy(adapters)
 
     def submit(
         self,
@@ -115,8 +118,20 @@ class Engine:
         If it raises, as on Ctrl-C, no request is lost: later steps read them again and go on.
         """
         if self._model._network is not self._network:  # after `Model.update`
-            self.adapters = self._adapters
+            self._switch(self._copy_of_adapters)
         return self._loop.step()
+
+    def _switch(self, adapters: Adapters | None) -> None:
+        network = self._model._network
+        self._loop.switch(network.with_adapters("Engine", adapters), drafts.choose("Engine", self._draft, network))
+        self._network = network
+
+
+def _copy(adapters: Adapters | None) -> Adapters | None:
+    """For joining them to updated weights. By then the caller may have changed or donated the originals."""
+    if adapters is None:
+        return None
+    return {name: jax.tree.map(jnp.array, dict(pair)) for name, pair in adapters.items()}
 
 
 def ends_of(network: Network, caller: str, end_tokens: Any) -> frozenset[int]:

@@ -68,7 +68,7 @@ class Request:
         if has_failed and self.finish_reason is None:
             self.error = FloatingPointError(
                 f"the logits of {self._name} are NaN at new token {len(self._tokens) + 1}; "
-                "the checkpoint holds a NaN, or its activations overflow"
+                "the checkpoint or an adapter holds a NaN, or the activations overflow"
             )
             self.finish_reason = "error"
 

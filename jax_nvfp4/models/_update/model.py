@@ -32,6 +32,8 @@ def updated(network: Network, weights: Mapping[str, Any], method: str) -> Weight
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((weights, network.weights, jnp.add(0, 0)))):
         raise TypeError("update: it changes the model, so it cannot be traced; call it outside jit, grad and vmap")
     config, old = network.config, network.weights.tree()
+    if not isinstance(old.norm, jax.Array) or len(old.norm.devices()) > 1:
+        raise ValueError("update: this model was moved to the host or to several devices; update the one from load")
     [device] = old.norm.devices()
     scaled_cache = network.kv_dtype == jnp.float8_e4m3fn
     given = Given(weights, method, device, multimodal=config.family.multimodal)
