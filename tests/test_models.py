@@ -232,7 +232,7 @@ def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
         (lambda model: model.generate([[1]], temperature=jnp.ones(2)), "it must be one number"),
         (lambda model: model.generate([[1]], temperature=10**400), "from 1e-30 to 1e30"),
         (lambda model: model.generate([[1]], seed=jax.random.key(0)), "it must be one integer"),
-        (lambda model: jax.jit(lambda t: model.generate([[1]], temperature=t))(1.0), "temperature is traced"),
+        (lambda model: jax.grad(lambda t: model.generate([[1]], temperature=t))(1.0), "temperature is traced"),
         (lambda model: model.generate([[1]], end_tokens="100"), "end_tokens is '100'; it must be a collection"),
         (lambda model: model.generate([[1]], end_tokens=b"100"), "end_tokens is b'100'"),
         (lambda model: model.generate([[1]], end_tokens=jnp.int32(2)), "end_tokens is Array"),
