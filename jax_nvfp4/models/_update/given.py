@@ -25,7 +25,7 @@ class Given:
             raise TypeError(
                 f"update: weights is a {type(weights).__name__}; it must be a dictionary, by the checkpoint's names"
             )
-        self.method, self._sharding = method, jax.sharding.SingleDeviceSharding(device)
+        self.method, self._sharding = method, jax.sharding.make_single_device_sharding(device)
         self._left: dict[str, Any] = {}
         self._spelled: dict[str, str] = {}
         self._known: list[str] = []
