@@ -239,7 +239,7 @@ def test_a_layer_is_one_call_on_cuda(name, layers, monkeypatch):
         (lambda model: model.generate([[1]], end_tokens=["</s>"]), "end_tokens holds '</s>'"),
         (lambda model: model.generate([[1]], end_tokens=[2.5]), "end_tokens holds 2.5"),
         (lambda model: model.generate([[1]], on_token=[print]), "on_token is"),
-        (lambda model: model.generate([[1]] * 2, seed=jax.random.PRNGKey(3)), "as a jax.random.PRNGKey is"),
+        (lambda model: model.generate([[1]] * 2, seed=jax.random.PRNGKey(3)), "looks like a PRNGKey"),
         (lambda model: jax.jit(lambda own: own.generate([[1]]))(model), "generate: it cannot be traced"),
         (lambda model: jax.jit(lambda: model.generate([[1]]))(), "generate: it cannot be traced"),
         (lambda model: jax.jit(lambda own: own.logits([[1]]))(model), "the model is traced; call logits outside"),

@@ -4,12 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,6 +15,7 @@ from jax import P
 from jax.sharding import AxisType, Mesh
 from oracle import bits, relative_error
 from test_models_mtp import mtp_logits
+from two_processes import run_in_two_processes
 
 import jax_nvfp4
 from jax_nvfp4 import models
@@ -218,22 +214,7 @@ def test_mistakes():
 
 @pytest.mark.slow
 def test_two_processes_plan_alike_and_get_whole_results():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    script = Path(__file__).with_name("model_in_two_processes.py")
-    paths = [str(Path(jax_nvfp4.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    processes = [
-        subprocess.Popen([sys.executable, script, address, str(rank)], stdout=subprocess.PIPE, env=environment)
-        for rank in (0, 1)
-    ]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
+    outputs = run_in_two_processes("model_in_two_processes.py")
     first, second = (json.loads(re.search(rb"\nresults (.+)", output)[1]) for output in outputs)
     assert first == second and first["free_bytes"] == 2 * 2**30
     want = expected(SMALL)["logits"]

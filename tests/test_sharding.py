@@ -2,12 +2,7 @@
 
 import contextlib
 import functools
-import os
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +12,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 from oracle import activations, bits, random_weight, relative_error
+from two_processes import run_in_two_processes
 
 import jax_nvfp4
 import tensor_parallel
@@ -414,20 +410,5 @@ def test_the_example():
 
 
 def test_two_processes():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    script = Path(__file__).with_name("one_of_two_processes.py")
-    paths = [str(Path(jax_nvfp4.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    processes = [
-        subprocess.Popen([sys.executable, script, address, str(rank)], stdout=subprocess.PIPE, env=environment)
-        for rank in (0, 1)
-    ]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
+    outputs = run_in_two_processes("one_of_two_processes.py")
     assert all(float(re.search(rb"error (\S+)", output)[1]) <= 1e-4 for output in outputs)

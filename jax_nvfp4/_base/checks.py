@@ -21,6 +21,15 @@ def choice(what: str, value: object, options: Sequence[str]) -> None:
         raise ValueError(f"{what} is {value!r}; it must be {one_of([*map(repr, options)])}")
 
 
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_inside_jit() -> bool:
+    """There, even a sum of constants is traced."""
+    return is_traced(jnp.add(0, 0))
+
+
 def _converted(what: str, convert: Callable[[Any], Any], value: Any) -> Any:
     try:
         result = convert(value)
@@ -52,7 +61,7 @@ def array(what: str, value: Any) -> Array:
     """`value` as an array. Host data stays on the host, where checking it compiles nothing."""
     if isinstance(value, jax.Array):
         return value
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    traced = is_traced(value)
     return _converted(what, jnp.asarray if traced else np.asarray, value)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from jax_nvfp4._base import checks
 from jax_nvfp4.models import _lora, _training, _update
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._engine import draft as drafts
@@ -52,7 +52,7 @@ class Model:
 
     def logits(self, tokens: ArrayLike, *, adapters: Adapters | None = None) -> jax.Array:
         """Float32 `[B, T, vocabulary]` for integer `tokens` `[B, T]`: at each position, the next token's scores."""
-        if _is_traced(tokens, self):
+        if checks.is_traced(tokens, self):
             raise TypeError("logits: tokens or the model is traced; call logits outside jit, or use logprobs")
         return scoring.logits(self._network.with_adapters("logits", adapters), self._rows("logits: tokens", tokens))
 
@@ -63,7 +63,7 @@ class Model:
         the logits. With the CUDA kernels its values have the bits of `generate`'s, however it is called.
         """
         network, rows = self._network, self._rows("logprobs: tokens", tokens)
-        if not _is_traced(rows, adapters, self):
+        if not checks.is_traced(rows, adapters, self):
             return scoring.logprobs(network.with_adapters("logprobs", adapters), rows)
         checked = {} if adapters is None else network.check_adapters("logprobs", adapters)
         return _training.logprobs(network, rows, checked)
@@ -128,7 +128,7 @@ class Model:
           adapters: from `lora`.
           on_token: called with a sequence's index and its new token, as each arrives.
         """
-        if _is_traced(self, jnp.add(0, 0)):  # the sum is traced inside `jit`, even if the model is not
+        if checks.is_inside_jit() or checks.is_traced(self):
             raise TypeError("generate: it cannot be traced; call it outside jit, since it jits its own steps")
         prompts = list(prompts)
         each = check_settings_of_each(
@@ -165,10 +165,6 @@ class Model:
     def _rows(self, what: str, tokens: Any) -> NDArray[np.int32]:
         network = self._network
         return check_tokens(what, tokens, rank=2, context=network.config.context, vocabulary=network.vocabulary)
-
-
-def _is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def _flatten(model: Model) -> tuple[list[Flat[Weights]], tuple[Any, ...]]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_nvfp4 import DeltaState
+from jax_nvfp4._base import checks
 from jax_nvfp4.models import _lora
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._lora import Adapters
@@ -88,7 +89,7 @@ class Network:
         if adapters is None:
             return self
         checked = self.check_adapters(caller, adapters)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(checked)):
+        if checks.is_traced(checked):
             raise TypeError(f"{caller}: adapters is traced; call {caller} outside jit and grad")
         # A trainer's may be on other devices. And arrays that are committed to one would need programs of their own.
         if any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(checked)):
@@ -129,9 +130,8 @@ class Network:
 
     def cache_block(self, heads: Heads | DeltaHeads) -> Any:
         """The shapes of a layer's cache, if it had one page, or for a delta net one slot. On a mesh, with shardings."""
-        share = Share(
-            0, 1 if self._weights_split is None else self._weights_split.mesh.size
-        )  # every device's has these sizes
+        devices = 1 if self._weights_split is None else self._weights_split.mesh.size
+        share = Share(0, devices)  # every device's share has the sizes of the first
         if isinstance(heads, DeltaHeads):
             keys, values = share.of_heads(heads.key_heads, heads.value_heads)
             own = jax.eval_shape(lambda: DeltaState.create(1, len(keys), len(values)))

@@ -70,7 +70,8 @@ def _logprobs(flat: Flat[Weights], adapters: Adapters, tokens: jax.Array, config
     x = _decoder.forward_recomputed(weights, cache, ropes, tables, inputs, positions)
 
     scores = _in_chunks(weights, x.reshape(inputs.size, -1), targets.ravel()).reshape(targets.shape)
-    return jnp.where(jax.lax.associative_scan(jnp.logical_and, is_known, axis=1)[:, 1:], scores, jnp.nan)
+    all_known_so_far = jax.lax.associative_scan(jnp.logical_and, is_known, axis=1)
+    return jnp.where(all_known_so_far[:, 1:], scores, jnp.nan)
 
 
 def _in_chunks(weights: Weights, x: jax.Array, targets: jax.Array) -> jax.Array:

@@ -71,7 +71,8 @@ class Lookup:
         best = jnp.max(matched * length + places, axis=1, keepdims=True)  # the longest, and of those the latest
         place = best % length
         # A match near the end has little after it. Then the text is taken to repeat.
-        drafts = look_up(place + 1 + places[:, :count] % jnp.maximum(end - place, 1))
+        offsets = jnp.arange(count, dtype=jnp.int32)[None] % jnp.maximum(end - place, 1)
+        drafts = look_up(place + 1 + offsets)
         return jnp.where(best >= length, drafts, -1), cache
 
 

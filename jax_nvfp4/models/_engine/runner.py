@@ -154,9 +154,8 @@ class Runner:
             seeds=_table([(one.seed, one.stream) for one in settings], count, 2, np.uint32, padding=0),
             temperature=_column([one.temperature for one in settings], count, np.float32, padding=0),
             top_k=_column([min(one.top_k or 0, vocabulary) for one in settings], count, padding=0),
-            top_p=_column(
-                [max(one.top_p, 1e-30) for one in settings], count, np.float32, padding=1
-            ),  # not rounded to 0
+            # The lower bound keeps float32 from rounding it to 0.
+            top_p=_column([max(one.top_p, 1e-30) for one in settings], count, np.float32, padding=1),
             min_p=_column([one.min_p for one in settings], count, np.float32, padding=0),
         )
 

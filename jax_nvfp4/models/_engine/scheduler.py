@@ -146,9 +146,9 @@ class Scheduler:
     def _admit(self, plan: Plan) -> Sequence | None:
         """Starts the first waiting request, if it can start now."""
         sequence = next(iter(self.waiting.values()), None)
-        if (
-            sequence is None or not self._free_seats or sequence.ahead
-        ):  # a preempted one's last tokens are still to come
+        if sequence is None or not self._free_seats:
+            return None
+        if sequence.ahead:  # it was preempted, and its last tokens are still to come
             return None
         if (prefix := self._prefix_with_room(sequence)) is None:
             return None

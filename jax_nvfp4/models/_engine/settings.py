@@ -51,7 +51,7 @@ def check_settings(caller: str, **values: Any) -> Settings:
 def check_settings_of_each(caller: str, prompts: int, **values: Any) -> list[Settings]:
     """Each value is for all the prompts, or is a list with one for each."""
     if _looks_like_a_key(seed := values["seed"]):
-        raise TypeError(f"{caller}: seed is {seed}, as a jax.random.PRNGKey is; it must be an integer, or a list")
+        raise TypeError(f"{caller}: seed is {seed}, which looks like a PRNGKey; it must be an integer, or a list")
     columns = {}
     for name, value in values.items():
         if not is_list(value):
@@ -99,9 +99,9 @@ def check_end_tokens(caller: str, end_tokens: Any) -> frozenset[int]:
         raise TypeError(f"{caller}: end_tokens is {end_tokens!r:.60}; {rule}")
     tokens = [_as_python(caller, "end_tokens", token) for token in end_tokens]
     for token in tokens:
-        if not (
-            token.strip().isdecimal() if isinstance(token, str) else isinstance(token, numbers.Real) and token % 1 == 0
-        ):
+        is_whole_number = isinstance(token, numbers.Real) and token % 1 == 0
+        is_digits = isinstance(token, str) and token.strip().isdecimal()
+        if not (is_whole_number or is_digits):
             raise TypeError(f"{caller}: end_tokens holds {token!r:.60}; {rule}")
     return frozenset(map(int, tokens))
 

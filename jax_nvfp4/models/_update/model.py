@@ -28,8 +28,7 @@ def updated(network: Network, weights: Mapping[str, Any], method: str) -> Weight
     checks.choice("update: method", method, METHODS)
     if network.mesh is not None:
         raise ValueError("update: a model on a mesh takes no new weights; load it again, or load it without a mesh")
-    # The sum is traced inside `jit`, even if the model and the weights are not.
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((weights, network.weights, jnp.add(0, 0)))):
+    if checks.is_inside_jit() or checks.is_traced(weights, network.weights):
         raise TypeError("update: it changes the model, so it cannot be traced; call it outside jit, grad and vmap")
     config, old = network.config, network.weights.tree()
     if not isinstance(old.norm, jax.Array) or len(old.norm.devices()) > 1:
