@@ -150,6 +150,26 @@ def test_decode_and_prefill_give_the_same_bits(kind, window):
         np.testing.assert_array_equal(bits(got), whole[[[0], [1]], positions])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
+@pytest.mark.parametrize(
+    ("dtype", "q_dtype"), [(E4M3, "bfloat16"), ("float16", E4M3), ("bfloat16", "bfloat16"), ("bfloat16", "float32")]
+)
+def test_every_instance_of_prefill_has_the_bits_of_decode(head_dim, dtype, q_dtype):
+    """Up to 64 rows take decode's kernels. On Hopper, more take `wgmma`, in tiles of 64 or 128 rows."""
+    context = Context((900, 150), group=1, head_dim=head_dim, dtype=dtype, q_dtype=q_dtype)
+    context.v[(*context.slots(0, 880), 1, -1)] = np.nan
+    positions, sinks = context.last(192), random_sinks(context, "f4") / 100
+
+    def run(positions):
+        return context.run(positions, gate=context.gates(positions, "f4"), window=600, sinks=sinks, out_dtype="f4")
+
+    decoded = np.concatenate([run(piece) for piece in np.split(positions, 3, axis=1)], axis=1)
+    np.testing.assert_array_equal(np.isnan(decoded[0, :, 1]).all(axis=-1), positions[0] >= 880)
+    for count in (65, 129, 192):
+        np.testing.assert_array_equal(bits(run(positions[:, -count:])), bits(decoded[:, -count:]))
+
+
 @pytest.mark.parametrize(
     ("kind", "soft_cap", "gate_dtype"),
     [
@@ -295,7 +315,7 @@ def test_what_a_query_does_not_read_cannot_reach_it(dtype, head_dim, copies, rep
         on_gpu(512, "bfloat16", np.inf),
     ],
 )
-@pytest.mark.parametrize("feature", [3, -3])  # in prefill, the halves of a head of 256 are two CTAs'
+@pytest.mark.parametrize("feature", [3, -3])  # in prefill, the halves of a long head are computed apart
 def test_one_value_that_is_not_finite_spoils_its_whole_head(head_dim, dtype, poison, feature, implementation):
     """In every kernel, whether all the rows of a tile see it or only some."""
     context = Context((300,), dtype=dtype, head_dim=head_dim)

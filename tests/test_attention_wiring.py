@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from dry_run import array, on_cpu, run, start, weight
+from dry_run import GPUS, array, on_cpu, run, start, weight
 
 from jax_nvfp4 import PagedKVCache, chain, fused_qkv, matmul, paged_attention
 from jax_nvfp4._base import extension
@@ -70,14 +70,33 @@ def attention_inputs(sequences, queries, heads, cache, table_tokens):
     }
 
 
-@pytest.mark.parametrize("gpu", ["H100", "RTX 5090"])
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "bfloat16", "float16"])
-@pytest.mark.parametrize(("queries", "kernels"), [(1, ["parts", "merge"]), (9, ["parts"])])
-def test_heads_of_512_fit_every_gpu_and_the_last_kernel_reads_the_gate(gpu, dtype, queries, kernels):
+@pytest.mark.parametrize(
+    ("gpu", "queries", "kernels"),
+    [
+        ("H100", 1, ["parts", "merge"]),
+        ("H100", 9, ["warpgroup", "spread_nan"]),
+        ("RTX 5090", 1, ["parts", "merge"]),
+        ("RTX 5090", 9, ["parts"]),
+    ],
+)
+def test_heads_of_512_fit_every_gpu_and_one_kernel_applies_the_gate(gpu, dtype, queries, kernels):
     inputs = attention_inputs(2, queries, 8, cache(512, dtype), 640)
     launches = run(attend, gpu, **inputs, gate=inputs["q"]).launches
     assert [launch.kernel.removeprefix("attention_") for launch in launches] == kernels
-    assert (launches[-1].reads["gate"], launches[-1].writes) == ("gate", {"out": "y"})
+    (gating,) = (launch for launch in launches if "gate" in launch.reads)
+    assert (gating.reads["gate"], gating.writes) == ("gate", {"out": "y"})
+
+
+@pytest.mark.parametrize(("queries", "kernel"), [(64, "attention_span"), (65, "attention_warpgroup")])
+def test_hopper_takes_wgmma_from_65_rows(queries, kernel):
+    assert run(attend, **attention_inputs(1, queries, 1, cache(128), 640)).launches[0].kernel == kernel
+
+
+def test_hopper_with_a_smaller_gpus_shared_memory_takes_the_portable_prefill(monkeypatch):
+    monkeypatch.setitem(GPUS, "limited", GPUS["H100"] | {"shared_bytes": GPUS["A100"]["shared_bytes"]})
+    (launch,) = run(attend, "limited", **attention_inputs(1, 65, 1, cache(128), 640)).launches
+    assert launch.kernel == "attention_prefill"
 
 
 def test_a_gate_from_a_matmul_does_not_cut_a_chain():

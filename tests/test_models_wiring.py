@@ -46,4 +46,4 @@ def test_the_trainer_launches_each_layer_twice(monkeypatch):
         return {"found": jax.grad(lambda own: model.logprobs(tokens, adapters=own).sum())(adapters)}
 
     launches = run(gradients, model=model, adapters=model.lora(3), tokens=np.zeros((1, 70), "i4")).launches
-    assert [kernels(launches).count(kernel) for kernel in ("attention_prefill", "delta_scan")] == [2, 4]
+    assert [kernels(launches).count(kernel) for kernel in ("attention_warpgroup", "delta_scan")] == [2, 4]

@@ -262,8 +262,10 @@ def test_decode_attention_merges_its_spans(gpu, sequences, kernel):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_prefill_attention(gpu, head_dim):
     prefill, *after = run(attend, gpu, **attention_inputs(2, 33, head_dim)).launches
-    assert prefill == Launch("attention_prefill", FOR_SCORES | {"v_scale": "cache.v_scale"}, QKV, {"out": "y"})
-    assert after == ([Launch("attention_spread_nan", {}, {"out": "y"}, {"out": "y"})] if head_dim == 256 else [])
+    kernel = "attention_warpgroup" if GPUS[gpu]["wgmma"] else "attention_prefill"
+    assert prefill == Launch(kernel, FOR_SCORES | {"v_scale": "cache.v_scale"}, QKV, {"out": "y"})
+    splits_heads = head_dim == 256 and kernel == "attention_prefill"
+    assert after == ([Launch("attention_spread_nan", {}, {"out": "y"}, {"out": "y"})] if splits_heads else [])
 
 
 def gemv(**inputs):

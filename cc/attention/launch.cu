@@ -1,26 +1,35 @@
 // Picks the attention kernels for a call.
 #include "attention/decode.cuh"
+#include "attention/hopper/prefill.h"
 #include "attention/parts.cuh"
 #include "attention/prefill.cuh"
 
 namespace jax_nvfp4 {
 namespace {
 
+// After a kernel in which `Shares` CTAs share a head's features.
+template <int HeadDim, int Shares>
+void launch_spread_nan(Queue& queue, const AttentionParams& p) {
+  static_assert(Shares <= 2);
+  if constexpr (Shares > 1) {
+    constexpr int kThreads = 128;
+    const int64_t heads = int64_t{p.sequences} * p.queries * p.kv_heads.value * p.group.value;
+    queue.add("attention_spread_nan", spread_nan_kernel<HeadDim>,
+              {.grid = dim3(ceil_div(heads, kThreads)), .block = dim3(kThreads)}, p);
+  }
+}
+
 template <class Layout>
 void launch_prefill(Queue& queue, const AttentionParams& p) {
   using Memory = PrefillMemory<Layout>;
-  constexpr int kShares = ceil_div(Layout::kSlices, kPrefillSlices), kSpreadThreads = 128;
+  constexpr int kShares = ceil_div(Layout::kSlices, kPrefillSlices);
   const int sequence_heads = p.sequences * p.kv_heads.value, rows = p.queries * p.group.value;
   queue.add("attention_prefill", prefill_kernel<Layout>,
             {.grid = dim3(sequence_heads * ceil_div(rows, Memory::kRows), kShares),
              .block = dim3(32 * Memory::kWarps),
              .shared_bytes = sizeof(Memory)},
             p);
-  if constexpr (kShares > 1) {
-    const int ctas = ceil_div(int64_t{sequence_heads} * rows, kSpreadThreads);
-    queue.add("attention_spread_nan", spread_nan_kernel<Layout::kHeadDim>,
-              {.grid = dim3(ctas), .block = dim3(kSpreadThreads)}, p);
-  }
+  launch_spread_nan<Layout::kHeadDim, kShares>(queue, p);
 }
 
 template <class Layout>
@@ -94,6 +103,9 @@ template <class Layout>
 void launch_for_layout(Queue& queue, const AttentionParams& p) {
   if (p.partials) {
     launch_decode<Layout>(queue, p);
+  } else if (hopper_prefill::suits(queue.gpu, p)) {
+    hopper_prefill::launch(queue, p);
+    launch_spread_nan<Layout::kHeadDim, hopper_prefill::shares(Layout::kHeadDim)>(queue, p);
   } else if constexpr (Layout::kParts > 1) {
     launch_parts<Layout>(queue, p, /*spans_at_once=*/1);
   } else {

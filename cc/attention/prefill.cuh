@@ -104,7 +104,6 @@ __global__ void __launch_bounds__(32 * PrefillMemory<Layout>::kWarps, 2)
 // the same NaN. A thread per query and head.
 template <int HeadDim>
 __global__ void spread_nan_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
-  static_assert(HeadDim == 2 * 16 * kPrefillSlices);
   trigger_next_kernel(pdl);
   wait_for_previous_kernel();
   const int64_t head = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;

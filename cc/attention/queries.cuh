@@ -10,6 +10,18 @@ __device__ __forceinline__ float logit_scale(const AttentionParams& p) {
   return __fmul_rn(__fmul_rn(kLog2E * p.softmax_scale, *p.k_scale), p.q_scale ? *p.q_scale : 1);
 }
 
+// A row is divided by a power of two that brings its `largest` magnitude to 2^10, well inside float16's
+// range.
+struct QueryScaling {
+  float power, inverse;
+};
+
+// `exponent` has float32's bias of 127, and is clamped so that both the power and its inverse are normal.
+__device__ __forceinline__ QueryScaling query_scaling(float largest) {
+  const int exponent = min(max(bit_cast<int>(largest) >> 23, 32), 254) - 10;
+  return {.power = bit_cast<float>(exponent << 23), .inverse = bit_cast<float>((254 - exponent) << 23)};
+}
+
 // One row, shared by `kLanes` adjacent lanes, which take four features at a time.
 template <class Layout>
 struct QueryRow {
@@ -46,10 +58,7 @@ struct QueryRow {
       largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
     }
 
-    // Dividing by a power of two brings it to 2^10, well inside float16's range. `exponent` is that power's,
-    // with float32's bias of 127, and is clamped so that both the power and its inverse are normal.
-    const int exponent = min(max(bit_cast<int>(largest) >> 23, 32), 254) - 10;
-    const float power = bit_cast<float>(exponent << 23), inverse = bit_cast<float>((254 - exponent) << 23);
+    const auto [power, inverse] = query_scaling(largest);
 
     // Each pair of features goes to the lane and the register in which the MMA wants it.
 #pragma unroll

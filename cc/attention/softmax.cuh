@@ -36,7 +36,7 @@ __device__ __forceinline__ float capped(const AttentionParams& p, float logit) {
 template <int Tiles>
 __device__ __forceinline__ void to_logits(FragC (&scores)[Tiles], float2 factors) {
 #pragma unroll
-  for (FragC& tile : scores) tile = times(tile, {factors.x, factors.x, factors.y, factors.y});
+  for (int i = 0; i < Tiles; ++i) scores[i] = times(scores[i], {factors.x, factors.x, factors.y, factors.y});
 }
 
 // Caps the logits of the tokens from `start`, masks those that a row cannot see unless `all_seen`, and
@@ -47,7 +47,10 @@ __device__ __forceinline__ float2 cap_and_mask(const AttentionParams& p, FragC (
   if (!all_seen || p.soft_cap > 0) {  // so that the usual step takes one branch
     if (p.soft_cap > 0) {
 #pragma unroll
-      for (FragC& s : scores) s = {capped(p, s.x), capped(p, s.y), capped(p, s.z), capped(p, s.w)};
+      for (int tile = 0; tile < Tiles; ++tile) {
+        FragC& s = scores[tile];
+        s = {capped(p, s.x), capped(p, s.y), capped(p, s.z), capped(p, s.w)};
+      }
     }
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
@@ -59,7 +62,10 @@ __device__ __forceinline__ float2 cap_and_mask(const AttentionParams& p, FragC (
   }
   float2 maxima = {kNoMax, kNoMax};
 #pragma unroll
-  for (const FragC& s : scores) maxima = larger(maxima, {fmaxf(s.x, s.y), fmaxf(s.z, s.w)});
+  for (int tile = 0; tile < Tiles; ++tile) {
+    const FragC& s = scores[tile];
+    maxima = larger(maxima, {fmaxf(s.x, s.y), fmaxf(s.z, s.w)});
+  }
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {  // over the quad
     maxima = larger(maxima, {__shfl_xor_sync(ptx::kAllLanes, maxima.x, distance),

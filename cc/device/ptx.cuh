@@ -219,4 +219,9 @@ __device__ __forceinline__ void sync_named(int count, int barrier = 1) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
+// Counts among those threads, and does not wait.
+__device__ __forceinline__ void arrive_named(int count, int barrier) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 }  // namespace jax_nvfp4::ptx

@@ -1,4 +1,4 @@
-// Hopper's warpgroup MMA, for sm_90a only. A comes from registers, and B from shared memory.
+// Hopper's warpgroup MMA, for sm_90a only. B comes from shared memory, and A usually from registers.
 #pragma once
 
 #include "device/mma.cuh"
@@ -70,6 +70,29 @@ __device__ __forceinline__ void wgmma(FragC (&d)[Count], const FragA& a, uint64_
   WGMMA(32, "256", "%128,%129,%130,%131", "%132", "%133")
   static_assert(Count < 0, "this width has no line above");
 }
+
+#define WGMMA_WITH(count, n, operands, adds, transposes, ...)                                         \
+  if constexpr (Count == count) {                                                                     \
+    FOR_TYPE("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32", \
+             " {" NAMES_##count "}, " operands ", p, 1, 1, " transposes "; }",                        \
+             SUMS_##count : __VA_ARGS__, "l"(b), "r"(int{add}))                                       \
+  } else
+
+// The same with A in shared memory too, where the descriptor `a` names it.
+template <class Type, int Count>
+__device__ __forceinline__ void wgmma_from_shared(FragC (&d)[Count], uint64_t a, uint64_t b, bool add) {
+  WGMMA_WITH(4, "32", "%16, %17", "%18", "0, 0", "l"(a))
+  WGMMA_WITH(8, "64", "%32, %33", "%34", "0, 0", "l"(a))
+  static_assert(Count < 0, "this width has no line above");
+}
+
+// `wgmma` for a B whose rows in shared memory run along N, and not along K. `b` is from `swizzled_columns`.
+template <class Type, int Count>
+__device__ __forceinline__ void wgmma_transposed(FragC (&d)[Count], const FragA& a, uint64_t b, bool add) {
+  WGMMA_WITH(8, "64", "{%32,%33,%34,%35}, %36", "%37", "1", WEIGHTS)
+  WGMMA_WITH(16, "128", "{%64,%65,%66,%67}, %68", "%69", "1", WEIGHTS)
+  static_assert(Count < 0, "this width has no line above");
+}
 // clang-format on
 
 // `wgmma` runs on after it is issued, which the compiler does not know. These keep it from moving a use of
@@ -84,6 +107,7 @@ __device__ __forceinline__ void pin(FragA& a) {
   asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]));
 }
 
+#undef WGMMA_WITH
 #undef WGMMA
 #undef FOUR
 #undef SUMS
@@ -108,6 +132,12 @@ __device__ __forceinline__ uint32_t descriptor_address(uint32_t shared) { return
 __device__ __forceinline__ uint64_t swizzled_rows(uint32_t address16) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
   return kSwizzle128 | kEightRows | address16;
+}
+
+// The same rows for `wgmma_transposed`. Each has 64 of B's columns, and the next 64 are `block_bytes`
+// further.
+__device__ __forceinline__ uint64_t swizzled_columns(uint32_t address16, uint32_t block_bytes) {
+  return swizzled_rows(address16 + (block_bytes / 16 << 16));
 }
 
 }  // namespace jax_nvfp4::ptx
