@@ -13,7 +13,7 @@ from delta_oracle import Layer
 from oracle import activations, bits, random_weight, relative_error
 
 from jax_nvfp4 import DeltaState, PagedKVCache, chain, fused_qkv, gated_delta_rule, paged_attention, shard
-from jax_nvfp4._ops import attention_backward, attention_reference, delta_backward
+from jax_nvfp4._ops import attention, attention_backward, attention_cudnn, attention_reference, delta_backward
 
 E4M3 = "float8_e4m3fn"
 BOUND = 2e-2
@@ -180,6 +180,112 @@ def test_a_bad_value_spoils_the_gradients_of_just_the_queries_that_see_it():
     dq = jax.jit(jax.grad(lambda q: paged_attention(q, cache, TABLE, POSITIONS, out_dtype="float32").sum()))(q)
     want = np.broadcast_to((POSITIONS >= 37)[..., None, None] & (np.arange(2) == 1)[:, None], q.shape)
     np.testing.assert_array_equal(np.isnan(dq), want)
+
+
+# cuDNN's backward pass
+
+# The first two sequences share a page, and the second ends in padding. The third is padding but for a few queries.
+LONG_TABLE = np.int32([[4, 1, 3, 9, 7], [4, 2, 8, -1, -1], [5, 6, 10, 11, 99]])
+STEPS = np.arange(70, dtype="i4")
+IN_PLACE = np.where([STEPS < 70, STEPS < 41, STEPS % 30 == 3], STEPS, -1)
+SHIFTED = np.where(IN_PLACE > 0, IN_PLACE - 1, -1)
+
+
+@pytest.fixture(params=["xla", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def fused_attention(request, monkeypatch):
+    """Where there is no cuDNN, XLA's attention stands in for it."""
+    if request.param == "xla":
+        monkeypatch.setattr(attention_cudnn, "_head_sizes", lambda: (64, 128, 256))
+        stand_in = functools.partial(attention_cudnn._attend, implementation="xla")
+        monkeypatch.setattr(attention_cudnn, "_attend", stand_in)
+        run = functools.partial(attention._PULLBACK._run, attention_cudnn.backward)
+        monkeypatch.setattr(attention._PULLBACK._backward, "reference", run)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "options"), [("bfloat16", 64, {"window": 12}), ("bfloat16", 256, {}), (E4M3, 128, {})]
+)
+def test_attention_on_both_sides_of_the_switch_to_cudnn(dtype, head_dim, options, fused_attention, monkeypatch):
+    """One program. The block loop is made to give `q` twice its gradient, which shows who ran."""
+    in_blocks = attention_backward.backward
+
+    def marked(*arguments, **kept):
+        found = in_blocks(*arguments, **kept)
+        return found | {"q": 2 * found["q"]}
+
+    monkeypatch.setattr(attention_backward, "backward", marked)
+    if head_dim not in attention_cudnn._head_sizes() and head_dim == 256:
+        pytest.skip("cuDNN has no backward pass for such heads on this GPU")
+    shape = (3, 70, 4, head_dim)
+    arrays = normal(0, q=(shape, "f4" if dtype == E4M3 else "bfloat16"), gate=(shape, "f4"), dy=(shape, "bfloat16"))
+    k, v = activations((2, 12, 16, 2, head_dim), "f4") * np.float32([50, 3]).reshape(2, 1, 1, 1, 1)
+    for array in (k, v):  # where no query reads
+        array[0] = array[7, 6:] = array[8, 9:] = np.nan
+        if options:
+            array[5, 4:] = np.nan
+
+    @jax.jit
+    def found(point, positions, dy):
+        def run(point):
+            cache = PagedKVCache(point["k"], point["v"], K_SCALE, V_SCALE)
+            given = {"gate": point["gate"], "out_dtype": "bfloat16", **options}
+            return paged_attention(point["q"], cache, LONG_TABLE, positions, **given)
+
+        return jax.vjp(run, point)[1](dy)[0]
+
+    for positions, factor in ((IN_PLACE, 1), (SHIFTED, 2)):
+        is_padding = positions[..., None, None] < 0
+        point = {name: np.where(is_padding, np.nan, array).astype(array.dtype) for name, array in arrays.items()}
+        dy, point = point.pop("dy"), point | {"k": k.astype(dtype), "v": v.astype(dtype)}
+        got = jax.device_get(found(point, positions, dy))
+        model = functools.partial(exact_attention, table=LONG_TABLE.clip(0, 11), positions=positions, **options)
+        want = exact_gradients(model, point, dy)
+        assert_close(got, {name: want[name] * (factor if name == "q" else 1) for name in got}, BOUND)
+        assert not got["q"][positions < 0].any() and not got["k"][np.isnan(k)].any()
+
+    point = arrays | {"k": k.astype(dtype), "v": v.astype(dtype)}
+    point["v"][9, 5, 1, 7] = np.nan  # position 53 of the first sequence, in the second KV head
+    dy = point.pop("dy")
+    sees_it = (np.arange(3) == 0)[:, None] & np.isin(STEPS - 53, range(options.get("window", 70)))
+    want = np.broadcast_to(sees_it[..., None, None] & (np.arange(4) >= 2)[:, None], shape)
+    np.testing.assert_array_equal(np.isnan(found(point, IN_PLACE, dy)["q"]), want)
+
+
+def long_loss(q, k, **options):
+    positions = jnp.broadcast_to(jnp.arange(q.shape[1], dtype=jnp.int32), q.shape[:2])
+    cache = PagedKVCache(k, k, K_SCALE, V_SCALE)
+    return paged_attention(q, cache, positions[:, ::16] // 16, positions, **options).astype("f4").sum()
+
+
+def test_a_vmap_over_queries_alone_gives_each_example_its_own_gradient_of_the_cache():
+    q, k = activations((2, 1, 16, 2, 64), "f4"), activations((1, 16, 1, 64))
+    gradient = jax.grad(long_loss, 1)
+    both, second = jax.jit(lambda q: (jax.vmap(gradient, (0, None))(q, k), gradient(q[1], k)))(q)
+    assert relative_error(both[1], np.asarray(second, "f8")) <= TIGHT
+
+
+def calls_cudnn(function, *arguments):
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert "CustomSPMDPartitioning" not in text
+    return "__cudnn$fmhaSoftmaxBackward" in text
+
+
+def test_which_calls_are_lowered_to_cudnn(monkeypatch):
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(attention_cudnn, "_head_sizes", lambda: (64, 128))
+        monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+    q, k = np.ones((2, 64, 2, 64), "bfloat16"), np.ones((4, 16, 1, 64), "bfloat16")
+    gradient = jax.grad(long_loss, (0, 1))
+    assert calls_cudnn(gradient, q, k) and calls_cudnn(jax.vmap(gradient, (0, None)), q[None], k)
+    for options in ({"soft_cap": 2.0}, {"sinks": np.ones(2, "f4")}, {"out_dtype": "f4"}, {"implementation": "xla"}):
+        assert not calls_cudnn(functools.partial(gradient, **options), q, k)
+    assert not calls_cudnn(gradient, q[:, :63], k) and not calls_cudnn(gradient, q, k.astype("float16"))
+    for count in (1, 2):
+        mesh = jax.make_mesh((count,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:count])
+        with jax.set_mesh(mesh):
+            assert calls_cudnn(gradient, jax.device_put(q, jax.P("data")), k)
+    jax.export.export(jax.jit(gradient), platforms=["cuda"])(q, k)
 
 
 # A layer of attention

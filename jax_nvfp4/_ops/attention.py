@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_nvfp4 import _cache
 from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import NARROW_DTYPES, PagedKVCache
-from jax_nvfp4._ops.attention_backward import backward
+from jax_nvfp4._ops import attention_backward, attention_cudnn
 from jax_nvfp4._ops.attention_reference import Spec, reference
 from jax_nvfp4._runtime.declaration import Access, Buffer, Launch
 from jax_nvfp4._runtime.operation import Operation
@@ -87,7 +87,8 @@ def _jvp(spec: Spec, implementation: str | None, operands: dict, tangents: dict)
     if cache := tangents.get("cache"):
         _PULLBACK.refuse({"cache.k_scale": cache.k_scale, "cache.v_scale": cache.v_scale})
         changes |= {"k": cache.k, "v": cache.v}
-    return results, _PULLBACK(spec, changes, results, out=results[0] if "gate" in tangents else None, **operands)
+    out = results[0] if "gate" in tangents else None
+    return results, _PULLBACK(spec, changes, results, implementation, out=out, **operands)
 
 
 _ATTENTION: Operation = Operation(
@@ -128,7 +129,8 @@ _PULLBACK = Pullback(
     inputs=("q", "k", "v", "sinks", "gate"),
     outputs=("out",),
     kept={**_ATTENTION.operands, "out": KEPT},
-    backward=backward,
+    backward=attention_backward.backward,
+    on_cuda=attention_cudnn.backward,
     widened={"q": [jnp.float8_e4m3fn], "k": NARROW_DTYPES, "v": NARROW_DTYPES},
 )
 

@@ -1,4 +1,4 @@
-"""The backward pass of `paged_attention`, which XLA runs everywhere: a block of queries against a block of keys.
+"""The backward pass of `paged_attention`, for every call and platform: a block of queries against a block of keys.
 
 The kernels keep no logsumexp, so a block of queries goes over its keys twice: for the softmax's sums, and then for the
 gradients. With p the softmax's weights and dp = dy . v, a logit's cotangent is p * (dp - the mean of dp under p).
@@ -140,6 +140,20 @@ def _query_block(
     return dq, -(p_of_sinks * mean_dp).sum(axis=(0, 3, 4)), dk, dv
 
 
+def through_gate(
+    wanted: Types, dy: jax.Array, positions: jax.Array, gate: jax.Array | None = None, out: Any = None, **_: Any
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The float32 cotangent of the result before any gate; and by name the gate's own, if it is wanted."""
+    dy = dy.astype(jnp.float32)
+    if gate is None:
+        return dy, {}
+    gate, found = gate.astype(jnp.float32), {}
+    if "gate" in wanted:
+        is_real = positions[..., None, None] >= 0
+        found["gate"] = jnp.where(is_real, dy * out.astype(jnp.float32) * jax.nn.sigmoid(-gate), 0)
+    return dy * jax.nn.sigmoid(gate), found
+
+
 def backward(
     spec: Spec,
     wanted: Types,
@@ -156,14 +170,8 @@ def backward(
     """Those of `q` and the cache are for the stored values, without their scales. Only the gate's needs `out`."""
     if 0 in q.shape:
         return {name: zeros_beside(q, type.shape) for name, type in wanted.items()}
-    found = {}
     is_real = positions[..., None, None] >= 0
-    dy = cotangents["out"].astype(jnp.float32)
-    if gate is not None:
-        gate = gate.astype(jnp.float32)
-        if "gate" in wanted:
-            found["gate"] = jnp.where(is_real, dy * out.astype(jnp.float32) * jax.nn.sigmoid(-gate), 0)
-        dy = dy * jax.nn.sigmoid(gate)
+    dy, found = through_gate(wanted, cotangents["out"], positions, gate, out)
 
     pages, page_size, kv_heads, head_dim = cache.k.shape
     sequences, (count, q_heads) = math.prod(q.shape[:-3]), q.shape[-3:-1]  # `vmap` makes several axes of sequences
