@@ -229,6 +229,15 @@ def test_the_backward_pass_holds_at_most_64_mb_of_decoded_weight(format, k, n, l
     assert 2**20 < compiled.memory_analysis().temp_size_in_bytes <= 64e6
 
 
+def test_with_many_rows_the_backward_pass_holds_one_decoded_weight_at_a_time():
+    def loss(x, weights):
+        return functools.reduce(matmul, weights, x).sum()
+
+    inputs = jax.eval_shape(lambda: (jnp.zeros((2048, 4096), jnp.bfloat16), [weight(4096, 4096)] * 6))
+    compiled = jax.jit(jax.grad(loss)).lower(*on_one_h100(inputs)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 2 * 4096**2 and " while(" not in compiled.as_text()
+
+
 @pytest.mark.parametrize("method", ["absmax", "search"])
 def test_quantizing_takes_at_most_three_times_the_dense_matrix(method):
     dense = on_one_h100(jax.ShapeDtypeStruct((4096, 24576), jnp.bfloat16))

@@ -20,11 +20,29 @@ _SPARE = np.uint32(0x001B001B)  # the bits that three rotations of those leave o
 _ONES = np.uint32(0x00010001)
 
 
-def _rotate_left(words: jax.Array, by: int) -> jax.Array:
+def _rotate_left(words: jax.Array, by: int | jax.Array) -> jax.Array:
     return words << by | words >> (32 - by)
 
 
 class _E2M1Format(Format):
+    def unpack(self, packed: jax.Array) -> Fields:
+        """As `Format.unpack`, but with no gather and no stack, so that XLA decodes a weight in one pass.
+
+        The axes of the codes are: tile, pair, output of the pair; chunk, MMA step, 8 of its inputs, lane, half.
+        """
+        blocks, chunks, _ = packed.shape
+        tiles = packed.reshape(blocks, chunks, 4, -1).swapaxes(1, 2).reshape(4 * blocks, chunks, -1)
+        lanes = tiles[..., :256].reshape(-1, chunks, 2, 8, 4, 4).transpose(0, 3, 1, 2, 5, 4)
+        shape = (4 * blocks, 8, 2, chunks, 8, 2, 4, 2)
+        words = jnp.broadcast_to(lanes.reshape(-1, 8, 1, chunks, 8, 1, 4, 1), shape)
+        output, inputs, half = (jax.lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (2, 5, 7))
+        register = 2 * inputs + output
+        turned = jnp.where(register == 3, (words & _SPARE) * 0x888, _rotate_left(words, 32 - 3 * register))
+        placed = turned >> 16 * half
+        codes = ((placed >> 12 & 8) | (placed >> 6 & 7)).astype(jnp.uint16)
+        side = layout.split_halves(tiles[..., 256:].reshape(-1, chunks, 8, self.side)).transpose(0, 2, 4, 1, 3)
+        return codes.reshape(-1, chunks, layout.BLOCK_K), side.reshape(-1, chunks, self.side)
+
     def _pack_lanes(self, registers: jax.Array) -> jax.Array:
         pairs = layout.join_halves(registers).reshape(*registers.shape[:-2], 8, 4)
         placed = (pairs << 12 & 0x8000 * _ONES) | (pairs << 6 & 0x01C0 * _ONES)
@@ -84,7 +102,10 @@ def mxfp4_parts(codes: jax.Array, side: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 def _decode_nvfp4(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
-    return e2m1(codes) * per_input(as_float(_scale_bytes(side) & 0x7F, jnp.float8_e4m3fn) * scale)
+    # An E4M3 magnitude in a float16 reads as its value times 2^-8. XLA's own conversion takes twenty instructions.
+    magnitudes = _scale_bytes(side).astype(jnp.uint16) & 0x7F
+    steps = jnp.where(magnitudes == 0x7F, jnp.nan, as_float(magnitudes << 7, jnp.float16) * 2.0**8)
+    return e2m1(codes) * per_input(steps * scale)
 
 
 def _decode_mxfp4(codes: jax.Array, side: jax.Array, scale: jax.Array) -> jax.Array:
