@@ -92,7 +92,8 @@ def _stack(values: list[Any]) -> Any:
 
 
 def _touches(piece: Piece, target: Target) -> bool:
-    return bool(np.isin(piece.columns, target.columns, kind="table").any())
+    """Its first column mostly tells, in a fraction of the time."""
+    return piece.columns[0] in target.columns or bool(np.isin(piece.columns, target.columns, kind="table").any())
 
 
 def _in_format(given: Given, targets: Sequence[Target], pieces: Sequence[Piece]) -> list[Piece]:
