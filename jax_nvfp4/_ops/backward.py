@@ -17,9 +17,9 @@ _SLAB_ELEMENTS = 2**22
 
 
 def _slab_elements(y: jax.Array, k: int) -> int:
-    """With many rows, as many as the product's operand and result have: each slab costs a pass over the result."""
+    """With many rows, twice as many as the product's operand and result have: each slab costs a copy and a sum."""
     rows = math.prod(y.shape[:-1])
-    return _SLAB_ELEMENTS if jax.export.is_symbolic_dim(rows) else max(_SLAB_ELEMENTS, rows * (y.shape[-1] + k))
+    return _SLAB_ELEMENTS if jax.export.is_symbolic_dim(rows) else max(_SLAB_ELEMENTS, 2 * rows * (y.shape[-1] + k))
 
 
 def times_transpose(y: jax.Array, w: QuantizedWeight, dtype: np.dtype) -> jax.Array:
