@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import DATA, copy, read, write
-from oracle import bits, relative_error
+from oracle import activations, bits, cuda_calls, random_weight, relative_error
 from test_engine import finish, small_engine
 from test_models_experts import load
 
 import grpo
-from jax_nvfp4 import models
+from jax_nvfp4 import matmul, models
 from jax_nvfp4._ops.dense import dense_matmul
+from jax_nvfp4._ops.recompute import recomputed, row_by_row
 from jax_nvfp4.models import _training
 
 DENSE, GEMMA, QWEN = "qwen2_bf16", "gemma4_bf16", "qwen3_5_bf16"
@@ -59,6 +60,51 @@ def test_the_dense_product_and_its_gradients():
         assert relative_error(got, want) <= 2e-3
     if jax.default_backend() == "gpu":
         np.testing.assert_array_equal(bits(dense_matmul(x[3:4], w)), bits(y[3:4]))
+
+
+def test_the_gradient_of_a_bfloat16_matrix_is_summed_in_float32():
+    x, w, dy = activations((2, 72, 128)), activations((128, 16), seed=1), activations((2, 72, 16), seed=2)
+    (got,) = jax.jit(lambda x, w, dy: jax.vjp(functools.partial(dense_matmul, x), w)[1](dy))(x, w, dy)
+    assert relative_error(got, np.einsum("bsk,bsn->kn", x.astype("f8"), dy.astype("f8"))) <= 3e-3
+
+
+def test_a_recomputed_glu_keeps_its_bits_and_multiplies_twice():
+    (w, _), x, gain = random_weight("nvfp4", 128, 256), activations((5, 128), "f4"), activations(128, "f4", 1)
+
+    def loss(x, gain, w):
+        return (matmul(x, w, norm=gain, glu="silu", out_dtype="bfloat16").astype("f4") ** 2).sum()
+
+    ours, plain = jax.value_and_grad(functools.partial(recomputed, loss), (0, 1)), jax.value_and_grad(loss, (0, 1))
+    (value, got), (same, want) = jax.jit(lambda *arrays: (ours(*arrays), plain(*arrays)))(x, gain, w)
+    assert value == same
+    assert_near(got, want)
+    pytest.importorskip("jax_nvfp4._native", reason="this install is the reference alone")
+    assert cuda_calls(ours, x, gain, w).count("matmul") == 2
+
+
+def test_a_recomputed_glu_with_an_adapter_gives_one_gradient_whatever_is_kept():
+    (w, _), x = random_weight("nvfp4", 128, 256), activations((5, 128))
+    a, b = activations((128, 8), seed=1) / 8, activations((8, 256), seed=2)
+
+    def loss(a, b, x, w):
+        return (matmul(x, w, addend=dense_matmul(dense_matmul(x, a), b), glu="silu").astype("f4") ** 2).sum()
+
+    want = jax.jit(jax.grad(loss, (0, 1)))(a, b, x, w)
+    for keep_products in (False, True):
+        ours = jax.grad(functools.partial(recomputed, loss, keep_products=keep_products), (0, 1))
+        assert_near(jax.jit(ours)(a, b, x, w), want)
+
+
+@pytest.mark.parametrize("argnums", [0, (0, 1)], ids=["rows", "shared"])
+def test_a_gradient_taken_row_by_row(argnums):
+    (w, _), x, gain = random_weight("nvfp4", 128, 64), activations((2, 3, 128), "f4"), activations(128, "f4", 1)
+    labels, dy = np.arange(6, dtype="i4").reshape(2, 3), activations((2, 3), "f4", 2)
+
+    def score(x, labels, gain):
+        return jnp.take_along_axis(matmul(x, w, norm=gain), labels[..., None], axis=-1)[..., 0]
+
+    got = jax.jit(jax.grad(lambda x, gain: (row_by_row(score, x, labels, gain) * dy).sum(), argnums))(x, gain)
+    assert_near(got, jax.jit(jax.grad(lambda x, gain: (score(x, labels, gain) * dy).sum(), argnums))(x, gain))
 
 
 @pytest.mark.parametrize(
@@ -122,9 +168,10 @@ def float64_logprobs(tensors, adapters, tokens):
 
 
 @pytest.mark.slow
-def test_the_gradients_are_those_of_a_float64_model(monkeypatch):
+@pytest.mark.parametrize("length", [26, pytest.param(70, marks=pytest.mark.gpu)])  # which is enough for cuDNN
+def test_the_gradients_are_those_of_a_float64_model(length, monkeypatch):
     monkeypatch.setattr(_training, "_LOGITS_AT_ONCE", 16)
-    adapters, tokens = trained(DENSE, 0.05), TOKENS[:, :26]
+    adapters, tokens = trained(DENSE, 0.05), np.tile(TOKENS, 3)[:, :length]
     weights = np.random.default_rng(2).standard_normal(tokens[:, 1:].shape)
     got = jax.grad(lambda own: (load(DENSE).logprobs(tokens, adapters=own) * weights.astype("f4")).sum())(adapters)
     with jax.enable_x64():
@@ -135,19 +182,38 @@ def test_the_gradients_are_those_of_a_float64_model(monkeypatch):
     assert max(jax.tree.leaves(jax.tree.map(relative_error, got, want))) <= 2e-2
 
 
-@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gemma4_moe_modelopt", "qwen35moe_Q4_K_M.gguf"])
-def test_the_gradient_keeps_only_each_layers_input(name):
-    """And the head's input, and the cosines and sines: no logits."""
-    model, tokens = load(name, None), np.zeros((3, 1001), "i4")
+def kept_by_token(model, sequences, length):
+    """The shapes that the backward pass keeps, less the two leading axes."""
+    tokens = np.zeros((sequences, length + 1), "i4")
 
     def residuals(adapters):
         return jax.tree.leaves(jax.vjp(lambda own: model.logprobs(tokens, adapters=own), adapters)[1])
 
-    kept = [leaf.shape for leaf in jax.eval_shape(residuals, model.lora(2))]
-    config = model._network.config
-    widths = [shape[2] for shape in kept if shape[:2] in [(3, 1000), (6, 500)] and len(shape) == 3]
+    return [
+        leaf.shape[2:] for leaf in jax.eval_shape(residuals, model.lora(8)) if leaf.shape[:2] == (sequences, length)
+    ]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gemma4_moe_modelopt", "qwen35moe_Q4_K_M.gguf"])
+def test_with_many_tokens_the_gradient_keeps_only_each_layers_input_and_attentions_result(name):
+    """And the gradient in the head's input, and the cosines and sines: no logits."""
+    model = load(name, None)
+    kept, config = kept_by_token(model, 5, 2000), model._network.config  # a sequence is a chunk of the head
+    widths = [shape[0] for shape in kept if len(shape) == 1]
     angles = [len(rope.frequencies) for rope in config.ropes] * 2
     assert sorted(widths) == sorted([config.hidden] * (config.layers + 1) + angles)
+    by_head = [(config.heads, heads.head_dim) for heads in config.mixers if hasattr(heads, "head_dim")]
+    assert sorted(shape for shape in kept if len(shape) == 2) == sorted(by_head)
+
+
+def test_with_few_tokens_it_keeps_the_narrow_products_too_and_nothing_as_wide_as_the_mlp(monkeypatch):
+    monkeypatch.setattr(_training, "_MOST_TOKENS_TO_KEEP_PRODUCTS", 800)
+    model = load(DENSE)
+    config = model._network.config
+    q, k = (model.lora(1)[f"model.layers.0.self_attn.{name}_proj"]["b"].shape[1] for name in "qk")
+    ranks = [3 * 8, 8, 2 * 8, 8]  # of Q, K and V together; the output; gate and up; and down
+    more = [(width,) for width in (q, k, k, config.hidden, *ranks)] * config.layers
+    assert sorted(kept_by_token(model, 2, 400)) == sorted(kept_by_token(model, 3, 400) + more)
 
 
 def test_under_jit_a_token_outside_the_vocabulary_gives_nan():

@@ -35,15 +35,22 @@ def test_a_step_with_drafts_and_adapters_keeps_its_layers_in_one_call(name, draf
     assert len(mixers) == model._network.config.layers and ["sample"] in others
 
 
-def test_the_trainer_launches_each_layer_twice(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("qwen3_modelopt", {"attention_warpgroup": 2}),  # once in each layer
+        ("qwen3_5_bf16", {"attention_warpgroup": 2, "delta_scan": 4}),  # attention's gate needs a second run
+    ],
+)
+def test_the_trainers_launches(name, counts, monkeypatch):
     # A dry run compiles for the CPU what was lowered for CUDA. On jax 0.11.2 that aborts at a `cumsum`.
     monkeypatch.setattr(
         jax.numpy, "cumsum", lambda array, axis: jax.lax.associative_scan(jax.lax.add, array, axis=axis)
     )
-    model = load("qwen3_5_bf16")
+    model = load(name)
 
     def gradients(model, adapters, tokens):
         return {"found": jax.grad(lambda own: model.logprobs(tokens, adapters=own).sum())(adapters)}
 
     launches = run(gradients, model=model, adapters=model.lora(3), tokens=np.zeros((1, 70), "i4")).launches
-    assert [kernels(launches).count(kernel) for kernel in ("attention_warpgroup", "delta_scan")] == [2, 4]
+    assert {kernel: kernels(launches).count(kernel) for kernel in counts} == counts

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jax_nvfp4._base import meshes
 from jax_nvfp4._ops.matmul import matmul
-from jax_nvfp4._ops.projection import rms_norm
+from jax_nvfp4._ops.norm import rms_norm
+from jax_nvfp4._ops.projection import normalized_dtype
 from jax_nvfp4._weight.convert import from_dense
 from jax_nvfp4._weight.weight import QuantizedWeight
 
@@ -26,25 +27,29 @@ def dense_matmul(
     On an explicit mesh `w`, which is small, is gathered, and so is each row of `x`. The outputs are split as `w`'s are.
     """
     out_dtype = jnp.dtype(x.dtype if out_dtype is None else out_dtype)
+    if norm is not None:  # a step of its own, which XLA can share with the product that an adapter adds to
+        x = rms_norm(x, norm, eps=eps, out_dtype=normalized_dtype(x.dtype))
     if (mesh := meshes.explicit("matmul", x, w)) is None:
-        return _product(x, w, norm, eps, out_dtype)
+        return _product(x, w, out_dtype)
     rows, outputs = meshes.axes(x)[:-1], meshes.axes(w)[-1]
     whole_rows, whole_w = meshes.moved(mesh, x, meshes.spec(*rows)), meshes.moved(mesh, w, meshes.spec())
-    y = _product(whole_rows, whole_w, norm, eps, out_dtype)
+    y = _product(whole_rows, whole_w, out_dtype)
     return meshes.moved(mesh, y, meshes.spec(*meshes.row_axes(x, 1, outputs), outputs))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def _product(x: jax.Array, w: jax.Array, norm: jax.Array | None, eps: float, out_dtype: Any) -> jax.Array:
-    return matmul(x, pack(w), norm=norm, eps=eps, out_dtype=out_dtype)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _product(x: jax.Array, w: jax.Array, out_dtype: Any) -> jax.Array:
+    return matmul(x, pack(w), out_dtype=out_dtype)
 
 
 @_product.defjvp
-def _jvp(eps: float, out_dtype: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+def _jvp(out_dtype: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, Any]:
     """Gradients are outside the promise of invariance, so they are XLA's."""
 
-    def plain(x: jax.Array, w: jax.Array, norm: jax.Array | None) -> jax.Array:
-        inputs = x if norm is None else rms_norm(x, norm, eps)
-        return jnp.matmul(inputs, w, preferred_element_type=jnp.float32).astype(out_dtype)
+    def plain(x: jax.Array, w: jax.Array) -> jax.Array:
+        # With this precision XLA drops the conversions, and still sums in float32, which a bfloat16 product may not.
+        is_narrow = x.dtype == w.dtype == out_dtype == jnp.bfloat16
+        precision = jax.lax.DotAlgorithmPreset.BF16_BF16_F32 if is_narrow else None
+        return jnp.matmul(x.astype(jnp.float32), w.astype(jnp.float32), precision=precision).astype(out_dtype)
 
-    return _product(*primals, eps, out_dtype), jax.jvp(plain, primals, tangents)[1]
+    return _product(*primals, out_dtype), jax.jvp(plain, primals, tangents)[1]

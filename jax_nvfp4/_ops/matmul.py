@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4._base import checks, meshes
 from jax_nvfp4._ops import glu as glus
+from jax_nvfp4._ops import norm as norms
 from jax_nvfp4._ops import projection
 from jax_nvfp4._ops.backward import times_transpose
 from jax_nvfp4._ops.projection import fold_smoothing, inverse_rms, plus, rms_norm, round_normalized, weight_buffers
@@ -146,6 +147,16 @@ _TRANSPOSED: Operation = Operation(
     jvp=_transposed_jvp,
     transpose=_transposed_transpose,
 )
+
+
+def unfused(spec: _Spec, implementation: str | None, x: jax.Array, norm: Any = None, **others: Any) -> list[jax.Array]:
+    """The operation for `recomputed`. A GLU's sums are rounded as its result will be, which halves their bytes."""
+    if norm is not None:
+        x = norms.before_product(x, norm, spec.eps, implementation)
+    if spec.glu != glus.NONE and "addend" in others and others["addend"].dtype == spec.out_dtype:
+        others["residual"] = others.pop("addend")  # the same sum, for which an H100 has a faster way to load and store
+    (total,) = _MATMUL(dataclasses.replace(spec, glu=glus.NONE), implementation, x=x, **others)
+    return [glus.apply(spec.glu, total.astype(jnp.float32)).astype(spec.out_dtype) if spec.glu != glus.NONE else total]
 
 
 def _on_device(

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
@@ -31,7 +32,9 @@ def _contract(
 
 def _reference(spec: _Spec, x: jax.Array, gain: Any = None, residual: Any = None, scale: Any = None) -> list[jax.Array]:
     total = projection.plus(projection.rms_norm(x, gain, spec.eps), residual)
-    return [(total if scale is None else total * scale.astype(np.float32)).astype(spec.out_dtype)]
+    total = total if scale is None else total * scale.astype(np.float32)
+    is_bfloat16 = spec.out_dtype == jnp.bfloat16  # XLA would skip that rounding before a product
+    return [projection.round_normalized(total, spec.out_dtype) if is_bfloat16 else total.astype(spec.out_dtype)]
 
 
 def _jvp(spec: _Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:
@@ -55,6 +58,11 @@ _RMS_NORM: Operation = Operation(
     launch=lambda spec, x, **_: Launch({"features": x.shape[-1], "eps": spec.eps}),
     jvp=_jvp,
 )
+
+
+def before_product(x: jax.Array, gain: jax.Array, eps: float, implementation: str | None) -> jax.Array:
+    """What a product with `norm=gain` multiplies by its weight, on one device."""
+    return _RMS_NORM(_Spec(eps, projection.normalized_dtype(x.dtype)), implementation, x=x, gain=gain)[0]
 
 
 def rms_norm(

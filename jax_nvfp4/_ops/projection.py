@@ -42,13 +42,13 @@ def rms_norm(x: jax.Array, gain: jax.Array | None, eps: float) -> jax.Array:
     return normalized if gain is None else normalized * jnp.broadcast_to(gain.astype(jnp.float32), x.shape)
 
 
-def _normalized_dtype(dtype: Any) -> np.dtype:
+def normalized_dtype(dtype: Any) -> np.dtype:
     return np.dtype(jnp.float16 if dtype == jnp.float16 else jnp.bfloat16)
 
 
 def round_normalized(normalized: jax.Array, x_dtype: Any) -> jax.Array:
     """The kernels' rounding after the norm, which XLA may not skip."""
-    narrow = jnp.finfo(_normalized_dtype(x_dtype))
+    narrow = jnp.finfo(normalized_dtype(x_dtype))
     return jax.lax.reduce_precision(normalized, 8, narrow.nmant).astype(narrow.dtype)
 
 
@@ -133,7 +133,7 @@ def launch(x: Any, format: str, norm: Any, eps: float) -> Launch:
     if norm is not None:
         options |= {"norm_eps": eps, "norm_features": features}
         scratch["normalized"] = jax.ShapeDtypeStruct((rows, k), jnp.bfloat16)
-        dtype = _normalized_dtype(dtype)
+        dtype = normalized_dtype(dtype)
     if extension.load().activation_terms(format, dtype.name) == 2:  # x enters as the sum of two 16-bit arrays
         scratch["terms"] = jax.ShapeDtypeStruct((2 * rows, k), jnp.bfloat16)
     return Launch(options, scratch, padding={"x": zeros, "norm": zeros})

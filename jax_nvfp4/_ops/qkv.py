@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax_nvfp4._base import checks, extension, meshes
 from jax_nvfp4._cache import PagedKVCache
 from jax_nvfp4._ops import projection
 from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.norm import before_product
 from jax_nvfp4._ops.projection import check_activations, fold_smoothing, weight_buffers
 from jax_nvfp4._ops.qkv_backward import result_tangents
 from jax_nvfp4._ops.qkv_reference import HEAD_NORMS, Spec, reference, split, weights_of
@@ -29,6 +30,8 @@ from jax_nvfp4._weight.weight import (
     weight_axes,
     weight_specs,
 )
+
+_OF_PRODUCT = ("x", "joined", "separate", "norm", "bias", "addend")
 
 
 def _check_rope(cos: Any, sin: Any, rows: tuple[int, ...], head_dim: int) -> None:
@@ -123,6 +126,41 @@ _FUSED_QKV: Operation = Operation(
 )
 
 
+def _projected(
+    spec: Spec,
+    implementation: str | None,
+    weights: Sequence[QuantizedWeight],
+    x: jax.Array,
+    added: dict[str, jax.Array],
+    norm: jax.Array | None = None,
+) -> tuple[jax.Array, ...]:
+    """Each weight's float32 sums, from a `matmul` of its own. `added` has any `bias` and `addend`."""
+    parts = {name: split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
+    projected = []
+    for i, w in enumerate(weights):
+        own: dict[str, Any] = {name: pieces[i] for name, pieces in parts.items()}
+        projected.append(
+            matmul(x, w, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation, **own)
+        )
+    return tuple(projected)
+
+
+def unfused(
+    spec: Spec, implementation: str | None, keep: Callable[..., jax.Array] | None, **operands: Any
+) -> list[jax.Array]:
+    """The operation for `recomputed`: a `matmul` for the float32 sums, which go through `keep`, and then the heads."""
+    if "x" in operands:
+        x, weights = operands["x"], weights_of(operands)
+        if "norm" in operands:
+            x = before_product(x, operands["norm"], spec.eps, implementation)
+        added = {name: array for name, array in operands.items() if name in ("bias", "addend")}
+        sums = _projected(spec, implementation, weights, x, added)
+        operands = {name: value for name, value in operands.items() if name not in _OF_PRODUCT}
+        parts = split(sums[0], spec.widths(operands["cache"])) if len(sums) == 1 else sums
+        operands["projected"] = tuple(map(keep, parts) if keep else parts)
+    return _FUSED_QKV(spec, implementation, **operands)
+
+
 def _q_heads(weights: Sequence[QuantizedWeight], kv_heads: int, head_dim: int) -> int:
     """How many Q heads the weights have, if their shapes fit the cache."""
     names = ["w"] if len(weights) == 1 else ["wq", "wk", "wv"]
@@ -164,15 +202,8 @@ def _on_device(
         x, norm, first = fold_smoothing("fused_qkv", x, norm, weights[0])
         joined, separate = (first, None) if len(weights) == 1 else (None, tuple(weights))
         return _FUSED_QKV(spec, implementation, x=x, joined=joined, separate=separate, norm=norm, **added, **for_heads)
-
-    parts = {name: split(array, [w.shape[1] for w in weights]) for name, array in added.items()}
-    projected = []
-    for i, w in enumerate(weights):
-        own: dict[str, Any] = {name: pieces[i] for name, pieces in parts.items()}
-        projected.append(
-            matmul(x, w, norm=norm, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation, **own)
-        )
-    return _FUSED_QKV(spec, implementation, projected=tuple(projected), **for_heads)
+    projected = _projected(spec, implementation, weights, x, added, norm)
+    return _FUSED_QKV(spec, implementation, projected=projected, **for_heads)
 
 
 def _badly_split(found: str) -> ValueError:

@@ -57,14 +57,16 @@ def _check_narrow_cache(cache: PagedKVCache, tangent: PagedKVCache, written: Seq
     _just_written.update({id(pages): pages for pages in written})
 
 
+def _with_finite_padding(operands: dict[str, Any]) -> dict[str, Any]:
+    """A row of padding has cotangents of zero, which would not hide its NaNs from the gradients of the gains."""
+    is_padding = operands["slots"][..., None] < 0
+    by_row = {name: operands[name] for name in _BY_ROW if name in operands}
+    return operands | jax.tree.map(lambda array: jnp.where(is_padding & ~jnp.isfinite(array), 0, array), by_row)
+
+
 def _unrounded(spec: Spec, implementation: str | None, operands: dict[str, Any]) -> list[jax.Array]:
     """Q, K and V over their scales, in float32. The kernel does not keep its sums, so this multiplies again."""
-    cache, slots = operands["cache"], operands["slots"]
-    # A row of padding has cotangents of zero, which would not hide its NaNs from the gradients of the gains.
-    is_padding = slots[..., None] < 0
-    by_row = {name: operands[name] for name in _BY_ROW if name in operands}
-    operands = operands | jax.tree.map(lambda array: jnp.where(is_padding & ~jnp.isfinite(array), 0, array), by_row)
-
+    cache = operands["cache"]
     product = functools.partial(matmul, eps=spec.eps, out_dtype=jnp.float32, implementation=implementation)
     q, k, v = qkv_reference.heads(spec, lambda x, w, norm: product(x, w, norm=norm), **operands)
     return [q / operands.get("q_scale", 1), k / cache.k_scale, v / cache.v_scale]
@@ -82,6 +84,7 @@ def result_tangents(
     _check_narrow_cache(operands["cache"], before, results[1:])
     changes = {"k_before": before.k, "v_before": before.v}
     if tangents:
+        operands = _with_finite_padding(operands)
         varied = {name: operands[name] for name in tangents}
         dense = jax.tree.map(
             lambda array, change: jnp.zeros_like(array) if change is None else change, varied, tangents

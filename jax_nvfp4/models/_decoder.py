@@ -1,4 +1,4 @@
-"""The forward pass of every family, in public operations but for training's `dense_matmul`.
+"""The forward pass of every family, in public operations but for training's `dense_matmul` and `recomputed`.
 
 Every sum is inside one of those operations, and XLA only looks values up. So on the GPU a token's result has the same
 bits in a prompt as in a decode step, whatever shares the call. `_weights.py` has what it reads. Shapes are written with
@@ -9,6 +9,7 @@ every device, so the products that add to it are first summed over the devices, 
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,12 +32,15 @@ from jax_nvfp4 import (
     route,
 )
 from jax_nvfp4._ops.dense import dense_matmul
+from jax_nvfp4._ops.recompute import recomputed
+from jax_nvfp4._weight.weight import pre_quant_scale
 from jax_nvfp4.models._mesh import collectives
 from jax_nvfp4.models._pages import NO_WINDOW, PAGE_SIZE
 from jax_nvfp4.models._weights import Adapted, Attention, DeltaNet, Layer, Mlp, Mtp, Router, Split, Weights
 
 # A decode step makes one custom call of this many layers. More save launches, and hold more intermediate results.
 LAYERS_PER_CALL = 4
+_MOST_TOKENS_IN_ONE_CALL = 2  # up to which all layers share one, for the resident kernel
 _MOST_STEP_TOKENS = 8  # in a row of a decode step, drafts included. A call with more is a prefill.
 
 KV = tuple[jax.Array, jax.Array]  # pages of keys and of values
@@ -76,12 +80,18 @@ def forward(
 
 
 def forward_recomputed(
-    weights: Weights, cache: Cache, ropes: list[jax.Array], tables: Tables, tokens: jax.Array, positions: jax.Array
+    weights: Weights,
+    cache: Cache,
+    ropes: list[jax.Array],
+    tables: Tables,
+    tokens: jax.Array,
+    positions: jax.Array,
+    keep_products: bool,
 ) -> jax.Array:
-    """`forward`'s stream, for a gradient: the backward pass keeps only each layer's inputs, and runs it again."""
+    """`forward`'s stream, for a gradient: the backward pass keeps little of each layer, and runs it again."""
     x, at = _embed(weights, tokens), _places(ropes, tables, positions)
     for layer, memory in zip(weights.layers, cache, strict=True):
-        x = _recomputed_layer(x, layer, memory, at, weights.eps)
+        x = _recomputed_layer(x, layer, memory, at, weights.eps, keep_products)
     return x
 
 
@@ -150,6 +160,8 @@ def _places(ropes: list[jax.Array], tables: Tables, positions: jax.Array) -> _Pl
 
 def _all_layers(x: jax.Array, weights: Weights, cache: Cache, at: _Places) -> tuple[jax.Array, Cache]:
     count = LAYERS_PER_CALL if x.shape[1] <= _MOST_STEP_TOKENS else 1
+    if x.shape[0] * x.shape[1] <= _MOST_TOKENS_IN_ONE_CALL:
+        count = len(cache)
     updated = []
     for i in range(0, len(cache), count):
         x, written = _layers(x, weights.layers[i : i + count], cache[i : i + count], at, weights.eps, weights.split)
@@ -157,10 +169,14 @@ def _all_layers(x: jax.Array, weights: Weights, cache: Cache, at: _Places) -> tu
     return x, updated
 
 
-@functools.partial(jax.jit, static_argnames="eps")  # so that layers of one shape are traced once
-@functools.partial(jax.checkpoint, static_argnums=4)
-def _recomputed_layer(x: jax.Array, layer: Layer, memory: Any, at: _Places, eps: float) -> jax.Array:
-    return _layers(x, [layer], [memory], at, eps, None)[0]
+@functools.partial(jax.jit, static_argnames=("eps", "keep_products"))  # so that layers of one shape are traced once
+def _recomputed_layer(
+    x: jax.Array, layer: Layer, memory: Any, at: _Places, eps: float, keep_products: bool
+) -> jax.Array:
+    unchained = inspect.unwrap(_layers)  # so that `recomputed` sees the operations
+    return recomputed(
+        lambda *arguments: unchained(*arguments, eps, None)[0], x, [layer], [memory], at, keep_products=keep_products
+    )
 
 
 @chain
@@ -181,6 +197,9 @@ def _layers(
 
 def _linear(x: jax.Array, w: Any, *, norm: jax.Array | None = None, eps: float = 1e-6, **options: Any) -> jax.Array:
     """`matmul`, for a weight that may have an adapter."""
+    if norm is not None and isinstance(w, Adapted) and pre_quant_scale(w.weight) is None:  # one norm serves both
+        options.setdefault("out_dtype", x.dtype)
+        x, norm = rms_norm(x, norm, eps=eps, out_dtype=jnp.bfloat16), None
     w, addend = _with_adapter(x, w, norm, eps)
     return matmul(x, w, norm=norm, eps=eps, addend=addend, **options)
 
