@@ -49,14 +49,17 @@ def gradients(function, point, cotangents):
 
 
 def exact_gradients(model, point, cotangents):
-    """Any NaN is where nothing may read it, so the model gets a zero there."""
+    """Any NaN is where nothing may read it, so the model gets a zero there.
+
+    It runs on the CPU: on a GPU, XLA drops a conversion to a narrow type and back, and so the model's roundings.
+    """
     point, cotangents = jax.tree.map(lambda array: np.nan_to_num(np.asarray(array).astype("f8")), (point, cotangents))
 
     def run(point, cotangents):
         out, pull = jax.vjp(lambda arrays: model(**arrays), point)
         return pull(cotangents)[0] | {"value": jax.tree.leaves(out)[0]}
 
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(jax.jit(run)(point, cotangents))
 
 

@@ -265,7 +265,8 @@ def test_an_update_with_dense_kernels_is_refused_and_the_offered_one_works():
     fresh = nnx.clone(policy)
     quantize_model(fresh)
     nnx.update(quantized, nnx.state(fresh))
-    assert_close(quantized(x), policy(x))
+    with jax.default_matmul_precision("highest"):
+        assert_close(quantized(x), policy(x))
     assert isinstance(policy.layers[0].kernel[...], jax.Array)
 
 

@@ -87,7 +87,8 @@ def reference(spec: Spec, cache: PagedKVCache, slots: jax.Array, **operands: Any
     q, k, v = heads(spec, functools.partial(projection.reference, eps=spec.eps), cache, slots, **operands)
     where = places(cache.k, slots)
     return [
-        _rounded(q, operands.get("q_scale", 1), spec.q_dtype),
+        # Without the barrier, XLA on a GPU drops this rounding when the next operation widens Q again.
+        jax.lax.optimization_barrier(_rounded(q, operands.get("q_scale", 1), spec.q_dtype)),
         cache.k.at[where].set(_rounded(k, cache.k_scale, cache.k.dtype), mode="drop"),
         cache.v.at[where].set(_rounded(v, cache.v_scale, cache.v.dtype), mode="drop"),
     ]
