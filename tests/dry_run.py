@@ -7,6 +7,8 @@ that a kernel gets can be named after the array that it points into.
 
 import dataclasses
 import functools
+import os
+from unittest import mock
 
 import jax
 import numpy as np
@@ -33,6 +35,8 @@ class Launch:
     early: dict
     reads: dict
     writes: dict
+    stages: list = dataclasses.field(default_factory=list)
+    """Of the resident kernel, in place of the pointers."""
 
 
 @dataclasses.dataclass
@@ -90,7 +94,7 @@ def _marked(index, like):
     return data
 
 
-def run(function, gpu="H100", **inputs):
+def run(function, gpu="H100", kernels="separate", **inputs):
     """Calls `function(**inputs)`, which returns a dictionary. Only the inputs' shapes and dtypes count.
 
     Arrays take the names that they have in the inputs and in that dictionary. Scratch and other results are "#1",
@@ -102,14 +106,16 @@ def run(function, gpu="H100", **inputs):
     unchecked.append(jax.export.DisabledSafetyCheck.platform())
     lower = jax.export.export(jax.jit(lambda inputs: function(**inputs)), platforms=["cuda"], disabled_checks=unchecked)
     start(gpu)
-    outputs = on_cpu(lower(inputs).call, inputs)
+    with mock.patch.dict(os.environ, JAX_NVFP4_CHAIN=kernels):
+        outputs = on_cpu(lower(inputs).call, inputs)
     log = extension.load().dry_run_log()
 
     names = {_mark(leaf): name for tree in (outputs, inputs) for name, leaf in _named_leaves(tree).items()}
     result = Run([], {})
     for call in log:
         _check_launches(call, GPUS[gpu])
-        _check_pointers(call)
+        if not any(launch["stages"] for launch in call["launches"]):
+            _check_pointers(call)
         buffers = [_name(buffer, names) for buffer in call["buffers"]]
         result.sizes |= {name: buffer["bytes"] for name, buffer in zip(buffers, call["buffers"], strict=True)}
         result.calls.append([_with_names(launch, buffers) for launch in call["launches"]])
@@ -126,13 +132,20 @@ def _with_names(launch, buffers):
     def named(pointers):
         return {field: (buffers[i], offset) if offset else buffers[i] for field, (i, offset) in pointers.items()}
 
-    return Launch(launch["kernel"], named(launch["reads_early"]), named(launch["reads"]), named(launch["writes"]))
+    return Launch(
+        launch["kernel"],
+        named(launch["reads_early"]),
+        named(launch["reads"]),
+        named(launch["writes"]),
+        launch["stages"],
+    )
 
 
 def _check_launches(call, gpu):
     """What holds for every call: the launches fit the GPU, and overlap only with each other."""
     for i, launch in enumerate(call["launches"]):
-        assert launch["starts_early"] == (i > 0 and gpu["dependent_launch"])
+        overlaps = i > 0 and not launch["stages"] and not call["launches"][i - 1]["stages"]
+        assert launch["starts_early"] == (overlaps and gpu["dependent_launch"])
         assert launch["triggers_next"] == (i + 1 < len(call["launches"]))
         assert min(launch["grid"]) >= 1 and max(launch["grid"][1:]) <= 65535 and np.prod(launch["block"]) <= 1024
         assert launch["cluster"] <= gpu["max_cluster"] and launch["grid"][0] % launch["cluster"] == 0

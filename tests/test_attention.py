@@ -161,13 +161,13 @@ def test_every_instance_of_prefill_has_the_bits_of_decode(head_dim, dtype, q_dty
     context.v[(*context.slots(0, 880), 1, -1)] = np.nan
     positions, sinks = context.last(192), random_sinks(context, "f4") / 100
 
-    def run(positions):
-        return context.run(positions, gate=context.gates(positions, "f4"), window=600, sinks=sinks, out_dtype="f4")
+    def run(positions, repeats=1):
+        return context.run(positions, repeats, context.gates(positions, "f4"), window=600, sinks=sinks, out_dtype="f4")
 
     decoded = np.concatenate([run(piece) for piece in np.split(positions, 3, axis=1)], axis=1)
     np.testing.assert_array_equal(np.isnan(decoded[0, :, 1]).all(axis=-1), positions[0] >= 880)
-    for count in (65, 129, 192):
-        np.testing.assert_array_equal(bits(run(positions[:, -count:])), bits(decoded[:, -count:]))
+    for count, repeats in ((65, 1), (129, 1), (192, 24)):  # heads of 512 take `wgmma` only with that many
+        np.testing.assert_array_equal(bits(run(positions[:, -count:], repeats)), bits(decoded[:, -count:]))
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def attention_inputs(sequences, queries, heads, cache, table_tokens):
     ("gpu", "queries", "kernels"),
     [
         ("H100", 1, ["parts", "merge"]),
-        ("H100", 9, ["warpgroup", "spread_nan"]),
+        ("H100", 9, ["parts"]),
+        ("H100", 600, ["warpgroup", "spread_nan"]),
         ("RTX 5090", 1, ["parts", "merge"]),
         ("RTX 5090", 9, ["parts"]),
     ],
@@ -121,14 +122,14 @@ def test_scratch_has_a_bound(table_tokens, window, slots, rounds):
     assert result.sizes[partials] == 64 * 4 * 32 * slots * 136 * 4 <= 128 * MIB
 
 
-def test_the_layers_of_a_chain_share_their_scratch():
+def test_the_layers_of_a_chain_share_large_scratch():
     @chain
     def layers(q, **inputs):
-        for window in (None, 200, None, 200):
+        for window in (None, 4000, None, 4000):
             q = paged_attention(q, **inputs, window=window)
         return {"y": q}
 
-    (call,) = run(layers, **attention_inputs(2, 1, 2, cache(64), 1024)).calls
+    (call,) = run(layers, **attention_inputs(64, 1, 2, cache(64), 8192)).calls
     partials = [launch.writes["partials"] for launch in call[::2]]
     assert partials[:2] == partials[2:] == [launch.reads["partials"] for launch in call[1:4:2]]
     assert len({launch.writes["out"] for launch in call[1::2]}) == 4

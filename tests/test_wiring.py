@@ -358,9 +358,10 @@ def editable(operation, monkeypatch):
     run(function, **inputs)
     ((arguments, keywords, operands, attributes),) = seen
 
-    def call_with(attributes, **changes):
+    def call_with(attributes, fill=0, **changes):
         start()
-        on_cpu(functools.partial(ffi_call(*arguments, **keywords | changes), **attributes), *operands)
+        filled = [np.full_like(one, fill) for one in operands]
+        return on_cpu(functools.partial(ffi_call(*arguments, **keywords | changes), **attributes), *filled)
 
     return attributes["step0"], call_with
 
@@ -409,7 +410,7 @@ def test_a_malformed_call_is_refused(monkeypatch):
             call_with(attributes)
 
 
-def test_a_cache_that_is_not_updated_in_place_is_refused(monkeypatch):
+def test_a_cache_whose_result_is_elsewhere_is_copied_there_first(monkeypatch):
     step, call_with = editable("fused_qkv", monkeypatch)
-    with refused("fused_qkv: k_out must be the same memory as k"):
-        call_with({"step0": step}, input_output_aliases={})
+    _, keys, values, *_ = call_with({"step0": step}, fill=3, input_output_aliases={})
+    assert (keys == 3).all() and (values == 3).all()

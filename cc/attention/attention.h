@@ -61,10 +61,22 @@ struct AttentionParams {
   int pages, page_shift, table_width, slots;
   int window;
 
-  // `paged_attention` sets the rest.
+  // `completed` sets the rest.
   int spans_before, spans;  // of each query's spans: how many the earlier rounds took, and this one may take
   float logit_cap, inverse_logit_cap;  // `soft_cap` for logits in base 2
 };
+
+// Sets the fields that the caller does not, for a first round that takes all the spans.
+AttentionParams completed(AttentionParams p);
+
+// Calls `work.operator()<HeadDim>()`.
+template <class Work>
+constexpr void with_head_dim(const AttentionParams& p, Work work) {
+  if (p.head_dim == 64) return work.template operator()<64>();
+  if (p.head_dim == 128) return work.template operator()<128>();
+  if (p.head_dim == 256) return work.template operator()<256>();
+  work.template operator()<512>();
+}
 
 // With fewer `slots` than `most_spans`, the last of them carries the total between rounds.
 void paged_attention(Queue& queue, AttentionParams p);

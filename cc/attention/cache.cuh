@@ -10,6 +10,7 @@ namespace jax_nvfp4 {
 template <int HeadDim, Dtype Cache>
 struct CacheLayout {
   using Type = std::conditional_t<Cache == Dtype::kBf16, bf16, f16>;  // what the tensor cores multiply
+  static constexpr Dtype kDtype = Cache;
   static constexpr bool kFp8 = Cache == Dtype::kE4M3;
   static constexpr int kHeadDim = HeadDim;
   static constexpr int kStep = step_tokens(HeadDim, bytes_of(Cache));
@@ -51,6 +52,30 @@ struct CacheLayout {
   }
 };
 
+// Calls `work.operator()<Layout>()` with the layout of a call's cache.
+template <class Work>
+constexpr void with_layout(const AttentionParams& p, Work work) {
+  const auto for_head = [&]<int HeadDim>() {
+    if (p.k.dtype == Dtype::kE4M3) return work.template operator()<CacheLayout<HeadDim, Dtype::kE4M3>>();
+    if (p.k.dtype == Dtype::kF16) return work.template operator()<CacheLayout<HeadDim, Dtype::kF16>>();
+    work.template operator()<CacheLayout<HeadDim, Dtype::kBf16>>();
+  };
+  with_head_dim(p, for_head);
+}
+
+constexpr uint32_t kNan = 0xFFFFFFFF;  // in every type
+
+// For a piece of a token that only some rows see. A probability of zero does not hide a NaN among the values,
+// but the mask does hide a NaN score. So the fault moves to the key.
+template <class Layout>
+__device__ __forceinline__ void move_nan_to_key(uint32_t key, uint32_t value) {
+  const uint4 v = ptx::shared_as<uint4>(value);
+  if (Layout::not_finite(v.x) | Layout::not_finite(v.y) | Layout::not_finite(v.z) | Layout::not_finite(v.w)) {
+    ptx::shared_as<uint4>(value) = {};
+    ptx::shared_as<uint4>(key) = {kNan, kNan, kNan, kNan};
+  }
+}
+
 // `Threads` threads copy `Tokens` tokens' keys and values. Each takes one piece of some adjacent tokens.
 template <class Layout, int Tokens, int Threads>
 class TokenCopier {
@@ -74,23 +99,13 @@ class TokenCopier {
     copy(rows, rows.p.v, start, wanted, to, 0);
   }
 
-  // For tokens that only some rows see, once the thread's copies have arrived. A probability of zero does not
-  // hide a NaN among the values, but the mask does hide a NaN score. So the fault moves to the key.
+  // `move_nan_to_key` for the thread's own pieces, once its copies have arrived.
   __device__ __forceinline__ void move_nans_to_keys(uint32_t keys, uint32_t values) const {
 #pragma unroll 2
-    for (int i = 0; i < kOwnTokens; ++i) {
-      const uint32_t offset = place(i);
-      const uint4 v = ptx::shared_as<uint4>(values + offset);
-      if (Layout::not_finite(v.x) | Layout::not_finite(v.y) | Layout::not_finite(v.z) |
-          Layout::not_finite(v.w)) {
-        ptx::shared_as<uint4>(values + offset) = {};
-        ptx::shared_as<uint4>(keys + offset) = {kNan, kNan, kNan, kNan};
-      }
-    }
+    for (int i = 0; i < kOwnTokens; ++i) move_nan_to_key<Layout>(keys + place(i), values + place(i));
   }
 
  private:
-  static constexpr uint32_t kNan = 0xFFFFFFFF;  // in every type
   static constexpr int kOwnTokens = Tokens * Layout::kPieces / Threads;
   static constexpr int kRun = std::min(kOwnTokens, 16);  // tokens that lie in one page, however small it is
   static constexpr int kRuns = kOwnTokens / kRun;

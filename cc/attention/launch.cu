@@ -113,25 +113,19 @@ void launch_for_layout(Queue& queue, const AttentionParams& p) {
   }
 }
 
-template <int HeadDim>
-void launch_for_head(Queue& queue, const AttentionParams& p) {
-  if (p.k.dtype == Dtype::kE4M3) return launch_for_layout<CacheLayout<HeadDim, Dtype::kE4M3>>(queue, p);
-  if (p.k.dtype == Dtype::kF16) return launch_for_layout<CacheLayout<HeadDim, Dtype::kF16>>(queue, p);
-  launch_for_layout<CacheLayout<HeadDim, Dtype::kBf16>>(queue, p);
-}
-
 }  // namespace
 
-void paged_attention(Queue& queue, AttentionParams p) {
-  if (p.sequences == 0 || p.queries == 0) return;
+AttentionParams completed(AttentionParams p) {
   p.spans = most_spans(p.head_dim, bytes_of(p.k.dtype), p.table_width << p.page_shift, p.window);
   p.spans_before = 0;
   p.logit_cap = p.soft_cap * kLog2E;
   p.inverse_logit_cap = p.soft_cap > 0 ? 1 / p.logit_cap : 0;
-  if (p.head_dim == 64) return launch_for_head<64>(queue, p);
-  if (p.head_dim == 128) return launch_for_head<128>(queue, p);
-  if (p.head_dim == 256) return launch_for_head<256>(queue, p);
-  launch_for_head<512>(queue, p);
+  return p;
+}
+
+void paged_attention(Queue& queue, AttentionParams p) {
+  if (p.sequences == 0 || p.queries == 0) return;
+  with_layout(p, [&]<class Layout>() { launch_for_layout<Layout>(queue, completed(p)); });
 }
 
 }  // namespace jax_nvfp4

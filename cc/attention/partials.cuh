@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "device/pdl.cuh"
+#include "device/team.cuh"
 
 namespace jax_nvfp4 {
 
@@ -44,42 +44,42 @@ struct alignas(4 * Width) AdjacentFloats {
   float values[Width];
 };
 
-// A CTA per query and head, and a thread per `Width` features. It takes `Batch` spans at a time, and lane i
-// works out the factors of the batch's span i.
-template <int HeadDim, int Batch, int Width>
-__global__ void __launch_bounds__(HeadDim / Width)
-    merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
-  trigger_next_kernel(pdl);
+// Merges the spans of one of the queries' heads, with a thread per `Width` features. It takes `Batch` spans
+// at a time, and lane i works out the factors of the batch's span i.
+template <int HeadDim, int Batch, int Width, class Team>
+__device__ __forceinline__ void merge_spans(const AttentionParams& p, int head, Team team) {
   constexpr int kPitch = partial_floats(HeadDim);
   using Own = AdjacentFloats<Width>;
   const int lane = threadIdx.x % 32, span = span_tokens(HeadDim, bytes_of(p.k.dtype));
-  const int position = p.positions[p.kv_heads.quotient(p.group.quotient(blockIdx.x))];
-  const float v_scale = *p.v_scale, sink = sink_logit(p, blockIdx.x);
+  const int position = p.positions[p.kv_heads.quotient(p.group.quotient(head))];
+  const float v_scale = *p.v_scale, sink = sink_logit(p, head);
   const Range seen = visible_in_round(p, position, span);
   const int end =
       seen.last < 0 ? 0 : ((seen.last - (seen.first & -span)) >> (__ffs(span) - 1)) + 1;  // of its slots
-  float* const slots = p.partials + int64_t{blockIdx.x} * p.slots * kPitch;
+  float* const slots = p.partials + int64_t{head} * p.slots * kPitch;
   float* const carried = slots + p.spans * kPitch;  // between rounds, in the form of a span's result
-  wait_for_previous_kernel();
-  if (p.spans_before > 0 && end == 0) return;  // an earlier round has finished it
 
   // One batch is in flight while the one before is merged. Spans past the end are empty.
   float2 next_max_and_sum;
   Own next_partials[Batch];
-  const auto fetch = [&](int first) {
+  const auto fetch = [&](int first, auto&& reader) {
     const float* from = slots + first * kPitch;
     const int count = min(end - first, Batch);
-    next_max_and_sum =
-        lane < count ? *reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim) : float2{kNoMax, 0};
+    next_max_and_sum = lane < count
+                           ? reader.at(reinterpret_cast<const float2*>(from + lane * kPitch + HeadDim))
+                           : float2{kNoMax, 0};
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
       next_partials[i] = {};
-      if (i < count) next_partials[i] = reinterpret_cast<const Own*>(from + i * kPitch)[threadIdx.x];
+      if (i < count)
+        next_partials[i] = reader.at(reinterpret_cast<const Own*>(from + i * kPitch) + team.thread());
     }
   };
-  fetch(0);
+  team.read_operands([&](auto&& reader) { fetch(0, reader); });
+  if (p.spans_before > 0 && end == 0) return;  // an earlier round has finished it
+  if (end > Batch) team.wait_for_operands();
   const bool has_gate = p.gate && position >= 0;
-  const int64_t first_output = int64_t{blockIdx.x} * HeadDim + threadIdx.x * Width;
+  const int64_t first_output = int64_t{head} * HeadDim + team.thread() * Width;
   uint32_t gates[Width];
 #pragma unroll
   for (int j = 0; j < Width; ++j) gates[j] = has_gate ? fetch_one(p.gate.from(first_output), j) : 0;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(HeadDim / Width)
   Own total = {};
   float row_sum = 0, row_max = kNoMax;
   if (p.spans_before > 0) {
-    total = reinterpret_cast<const Own*>(carried)[threadIdx.x];
+    total = reinterpret_cast<const Own*>(carried)[team.thread()];
     row_max = carried[HeadDim];
     row_sum = carried[HeadDim + 1];
   }
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(HeadDim / Width)
     Own partials[Batch];
 #pragma unroll
     for (int i = 0; i < Batch; ++i) partials[i] = next_partials[i];
-    if (first + Batch < end) fetch(first + Batch);
+    if (first + Batch < end) fetch(first + Batch, PlainReader{});
 
     // A scan over the lanes gives the running maximum before and after each span.
     float max_after = fmaxf(row_max, span_max);
@@ -124,9 +124,9 @@ __global__ void __launch_bounds__(HeadDim / Width)
   }
 
   if (end > 0 && seen.last < position) {  // a later round has more spans
-    __syncthreads();                      // all have read what was carried here
-    reinterpret_cast<Own*>(carried)[threadIdx.x] = total;
-    if (threadIdx.x == 0) *reinterpret_cast<float2*>(carried + HeadDim) = {row_max, row_sum};
+    team.sync();                          // all have read what was carried here
+    reinterpret_cast<Own*>(carried)[team.thread()] = total;
+    if (team.thread() == 0) *reinterpret_cast<float2*>(carried + HeadDim) = {row_max, row_sum};
     return;
   }
 
@@ -137,9 +137,17 @@ __global__ void __launch_bounds__(HeadDim / Width)
     spoiled |= !isfinite(total.values[j]);
   }
   row_sum = with_sink(row_sum, row_max, sink);
-  const float factor = output_factor(p, v_scale, position, row_sum, __syncthreads_or(spoiled));
+  const float factor = output_factor(p, v_scale, position, row_sum, team.any(spoiled));
 #pragma unroll
   for (int j = 0; j < Width; ++j) store_one(p.out, first_output + j, to_output(total.values[j], factor));
+}
+
+// A CTA per query and head.
+template <int HeadDim, int Batch, int Width>
+__global__ void __launch_bounds__(HeadDim / Width)
+    merge_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
+  trigger_next_kernel(pdl);
+  merge_spans<HeadDim, Batch, Width>(p, blockIdx.x, WholeCta{});
   flush_writes(pdl);
 }
 

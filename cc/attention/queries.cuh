@@ -29,16 +29,24 @@ struct QueryRow {
   static constexpr int kFetches = Layout::kFeatures / 4 / kLanes;
   uint4 bits[kFetches] = {};
 
-  __device__ __forceinline__ void fetch(const Rows& rows, int row) {
+  __device__ __forceinline__ void fetch(const Rows& rows, int row, int part = Layout::part()) {
     if (row >= rows.count) return;
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) {
-      const int64_t at = rows.head(row) * Layout::kHeadDim + Layout::part() * Layout::kFeatures +
+      const int64_t at = rows.head(row) * Layout::kHeadDim + part * Layout::kFeatures +
                          4 * (threadIdx.x % kLanes + i * kLanes);
-      const Floats q = rows.p.q;
-      bits[i] =
-          q.dtype == Dtype::kE4M3 ? uint4{static_cast<const uint32_t*>(q.data)[at >> 2]} : fetch_four(q, at);
+      bits[i] = four_of(rows.p.q, at);
     }
+  }
+
+  // From a copy of the row alone.
+  __device__ __forceinline__ void fetch(Floats row) {
+#pragma unroll
+    for (int i = 0; i < kFetches; ++i) bits[i] = four_of(row, 4 * (threadIdx.x % kLanes + i * kLanes));
+  }
+
+  static __device__ __forceinline__ uint4 four_of(Floats q, int64_t at) {
+    return q.dtype == Dtype::kE4M3 ? uint4{static_cast<const uint32_t*>(q.data)[at >> 2]} : fetch_four(q, at);
   }
 
   // Writes it as one of a warp's 16 rows, and returns what turns its products with stored keys into logits.

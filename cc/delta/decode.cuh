@@ -5,8 +5,8 @@
 #pragma once
 
 #include "delta/sequence.cuh"
-#include "device/pdl.cuh"
 #include "device/ptx_hopper.cuh"
+#include "device/team.cuh"
 
 namespace jax_nvfp4::delta {
 
@@ -74,65 +74,79 @@ __device__ __forceinline__ void prefetch_later_head(const Params& p, int own_ind
   }
 }
 
-// Launched with a grid of sequences * value heads * `Ctas`.
-template <int Ctas, bool LooksAhead = false>
-__global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kernel(Pdl pdl, const Params p) {
-  constexpr int kColumns = kHeadDim / Ctas;         // of this CTA
-  constexpr int kAtOnce = kDecodeThreads / kParts;  // columns that its threads cover side by side
-  constexpr int kOwn = kColumns / kAtOnce;          // columns of a thread
-  __shared__ DecodeShared shared;
+// When a team first asks for its state.
+enum class StateLoad {
+  kAfterWait,
+  kPrefetched,  // into L2, before the wait for its operands
+  kBeforeWait,  // into registers. No earlier step of a call writes a state, which makes this safe.
+};
 
-  trigger_next_kernel(pdl);
-  const int rank = blockIdx.x % Ctas, index = blockIdx.x / Ctas;
+// One value head of one sequence, by `Threads` threads in each of `Ctas` CTAs. `index` counts through the
+// heads of all sequences.
+template <int Threads, int Ctas, bool LooksAhead, class Team>
+__device__ __forceinline__ void decode_head(const Params& p, int index, int rank, StateLoad state_load,
+                                            DecodeShared& shared, Team team) {
+  constexpr int kColumns = kHeadDim / Ctas;  // of this CTA
+  constexpr int kAtOnce = Threads / kParts;  // columns that its threads cover side by side
+  constexpr int kOwn = kColumns / kAtOnce;   // columns of a thread
+  const int thread = team.thread();
   const int token = p.value_heads.quotient(index), head = p.value_heads.remainder(index);
   const Sequence sequence = Sequence::load(p, token);
   const Save save = Save::load(p, token);
-  const int warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32, part = threadIdx.x % kParts;
-  const int first_column = rank * kColumns + threadIdx.x / kParts;
+  const int warp = ptx::uniform(thread / 32), lane = thread % 32, part = thread % kParts;
+  const int first_column = rank * kColumns + thread / kParts;
   const bool mixes = warp < kGateWarp, finishes = warp == kGateWarp && rank == 0;
   const int channel_head = warp * p.key_heads.value + (warp == kValueWarp ? head : p.key_head(head));
   const int channel = channel_head * kHeadDim + lane;
 
   if (!sequence.is_live(0)) {  // so it is in the whole cluster
-    wait_for_previous_kernel();
+    team.wait_for_operands();
     if (finishes) store_result(p, sequence, save, 0, head, lane, {});
-    flush_writes(pdl);
     return;
   }
 
   const int save_slot = save.slot(p, sequence, 0);
   Taps tap_bits = {};
   if (mixes) tap_bits = Taps::fetch(p, channel);
-  if (pdl.starts_early && !sequence.is_fresh()) {
+  if (state_load == StateLoad::kPrefetched && !sequence.is_fresh()) {
     if (mixes && lane < kTaps) prefetch_run(history_at(p, sequence.slot, lane, channel - lane), kHeadDim);
-    if (threadIdx.x == kDecodeThreads - 1) {
+    if (thread == Threads - 1) {
       prefetch_run(column_at(p, sequence.slot, head, rank * kColumns), kColumns * kHeadDim);
     }
   }
-  wait_for_previous_kernel();
 
   // Start every load before using any, with the small ones first.
   Features window[kTaps] = {};
-  Input input = {};
-  GateInputs gate_inputs = {};
-  NormInputs norm_inputs = {};
-  if (mixes) {
+  Part state[kOwn] = {};
+  const auto load_window = [&] {
 #pragma unroll
     for (int j = 0; j < kTaps - 1; ++j) load_history(p, sequence, j - (kTaps - 1), channel, window[j]);
-    input = Input::fetch(p, token, channel);
-  } else if (warp == kGateWarp) {
-    gate_inputs = GateInputs::fetch(p, token, head);
-    norm_inputs = NormInputs::fetch(p, token, head, lane);
-  }
-  Part state[kOwn] = {};
-  if (!sequence.is_fresh()) {
+  };
+  const auto load_state = [&] {
+    if (sequence.is_fresh()) return;
     const float* const first = column_at(p, sequence.slot, head, first_column);
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
       state[c] = Part::load</*Once=*/!LooksAhead>(first + c * kAtOnce * kHeadDim, part);
     }
-  }
-  if (LooksAhead && threadIdx.x == kDecodeThreads - 1) prefetch_later_head(p, index);
+  };
+  const bool loads_early = state_load == StateLoad::kBeforeWait;
+  if (loads_early && mixes) load_window();
+  if (loads_early) load_state();
+  Input input = {};
+  GateInputs gate_inputs = {};
+  NormInputs norm_inputs = {};
+  team.read_operands([&](auto&& reader) {
+    if (mixes) {
+      if (!loads_early) load_window();
+      input = Input::fetch(p, token, channel, reader);
+    } else if (warp == kGateWarp) {
+      gate_inputs = GateInputs::fetch(p, token, head, reader);
+      norm_inputs = NormInputs::fetch(p, token, head, lane, reader);
+    }
+  });
+  if (!loads_early) load_state();
+  if (LooksAhead && thread == Threads - 1) prefetch_later_head(p, index);
   if constexpr (Ctas > 1) prepare_to_gather(shared, rank);
 
   // The convolution and the gates.
@@ -148,7 +162,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kerne
     if (lane == 0) shared.gates = gate_inputs.gates(p, save_slot);
     norm_inputs.gated_gains(p, gains);
   }
-  __syncthreads();
+  team.sync();
 
   // The recurrence.
   const Gates gates = shared.gates;
@@ -171,7 +185,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kerne
   for (int c = 0; c < kOwn; ++c) {
     if (part == 0) shared.results[first_column + c * kAtOnce] = sums[c];
   }
-  __syncthreads();
+  team.sync();
 
   // The gated norm.
   if constexpr (Ctas > 1) gather_results<Ctas>(shared, rank);
@@ -192,6 +206,16 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kerne
       store_features(history_at(p, save_slot, sequence.history_row(j - (kTaps - 1)), channel), window[j]);
     }
   }
+}
+
+// Launched with a grid of sequences * value heads * `Ctas`.
+template <int Ctas, bool LooksAhead = false>
+__global__ void __launch_bounds__(kDecodeThreads, kDecodeCtasPerSm) decode_kernel(Pdl pdl, const Params p) {
+  __shared__ DecodeShared shared;
+  trigger_next_kernel(pdl);
+  const StateLoad state_load = pdl.starts_early ? StateLoad::kPrefetched : StateLoad::kAfterWait;
+  decode_head<kDecodeThreads, Ctas, LooksAhead>(p, blockIdx.x / Ctas, blockIdx.x % Ctas, state_load, shared,
+                                                WholeCta{});
   flush_writes(pdl);
 }
 

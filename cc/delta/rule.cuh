@@ -3,7 +3,7 @@
 #pragma once
 
 #include "delta/delta.h"
-#include "device/arrays.cuh"
+#include "device/team.cuh"
 
 namespace jax_nvfp4::delta {
 
@@ -39,8 +39,10 @@ __device__ __forceinline__ void mix(const Params& p, int head, const float4 (&ta
 struct GateInputs {
   uint32_t a, b, a_log, dt_bias;
 
-  __device__ __forceinline__ static GateInputs fetch(const Params& p, int token, int head) {
-    return {fetch_one(p.a.of(token), head), fetch_one(p.b.of(token), head), fetch_one(p.a_log, head),
+  template <class Reader = PlainReader>
+  __device__ __forceinline__ static GateInputs fetch(const Params& p, int token, int head,
+                                                     Reader&& reader = {}) {
+    return {reader.one(p.a.of(token), head), reader.one(p.b.of(token), head), fetch_one(p.a_log, head),
             fetch_one(p.dt_bias, head)};
   }
 
@@ -57,11 +59,13 @@ struct GateInputs {
 struct NormInputs {
   uint32_t z[kPerLane], gain[kPerLane];
 
-  __device__ __forceinline__ static NormInputs fetch(const Params& p, int token, int head, int lane) {
+  template <class Reader = PlainReader>
+  __device__ __forceinline__ static NormInputs fetch(const Params& p, int token, int head, int lane,
+                                                     Reader&& reader = {}) {
     NormInputs inputs;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      inputs.z[i] = fetch_one(p.z.of(token), head * kHeadDim + 32 * i + lane);
+      inputs.z[i] = reader.one(p.z.of(token), head * kHeadDim + 32 * i + lane);
       inputs.gain[i] = fetch_one(p.norm, 32 * i + lane);
     }
     return inputs;

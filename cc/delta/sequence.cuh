@@ -92,10 +92,12 @@ __device__ __forceinline__ void with_constant(Dtype dtype, Work work) {
 struct Input {
   uint32_t bits[kPerLane];
 
-  __device__ __forceinline__ static Input fetch(const Params& p, int token, int channel) {
+  template <class Reader = PlainReader>
+  __device__ __forceinline__ static Input fetch(const Params& p, int token, int channel,
+                                                Reader&& reader = {}) {
     Input input;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) input.bits[i] = fetch_one(p.qkv.of(token), channel + 32 * i);
+    for (int i = 0; i < kPerLane; ++i) input.bits[i] = reader.one(p.qkv.of(token), channel + 32 * i);
     return input;
   }
 

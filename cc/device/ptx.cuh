@@ -113,6 +113,16 @@ __device__ __forceinline__ void cp_async(uint32_t to, const void* from, uint64_t
                : "memory");
 }
 
+// The same, if `wanted`: the first `bytes` are read, and the rest are zeros.
+__device__ __forceinline__ void cp_async(bool wanted, uint32_t to, const void* from, int bytes,
+                                         uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0;"
+      "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%1], [%2], 16, %3, %4; }" ::"r"(int{wanted}),
+      "r"(to), "l"(from), "r"(bytes), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
@@ -135,6 +145,11 @@ __device__ __forceinline__ void cp_async_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// The same, but the phase then needs that arrival on top of its usual ones.
+__device__ __forceinline__ void cp_async_hold(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Until the phase with this parity has completed. On a new mbarrier, parity 1 returns at once.
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
 #if __CUDA_ARCH__ >= 900
@@ -150,6 +165,32 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
       "r"(parity)
       : "memory");
 #endif
+}
+
+// Whether that phase has completed, without waiting.
+__device__ __forceinline__ bool mbarrier_test(uint32_t barrier, uint32_t parity) {
+  uint32_t completed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(completed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return completed;
+}
+
+// `mbarrier_wait`, but it stops the kernel after so many tries.
+template <uint32_t MostTries>
+__device__ __forceinline__ void mbarrier_wait_or_trap(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+#define TRY "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+#else
+#define TRY "mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE; nanosleep.u32 32;"
+#endif
+  asm volatile("{ .reg .pred p; .reg .u32 left;" TRY "mov.u32 left, %2; AGAIN: .pragma \"nounroll\";" TRY
+               "sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra AGAIN; trap; DONE: }" ::"r"(barrier),
+               "r"(parity), "n"(MostTries)
+               : "memory");
+#undef TRY
 }
 
 __device__ __forceinline__ void ldmatrix(uint32_t (&to)[4], uint32_t row) {
@@ -219,9 +260,57 @@ __device__ __forceinline__ void sync_named(int count, int barrier = 1) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
-// Counts among those threads, and does not wait.
-__device__ __forceinline__ void arrive_named(int count, int barrier) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+// The same, and whether `own` is true in any of them.
+__device__ __forceinline__ bool any_at_named(int count, int barrier, bool own) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(count), "r"(int{own})
+      : "memory");
+  return any;
+}
+
+// Words in global memory through which CTAs signal each other.
+
+__device__ __forceinline__ uint32_t load_acquire(const uint32_t* from) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// From L2, however recently this SM has read there.
+template <class Word>
+__device__ __forceinline__ Word load_relaxed(const void* from) {
+  Word w;
+  if constexpr (sizeof w == 16) {
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+                 : "l"(from));
+  } else if constexpr (sizeof w == 8) {
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from));
+  } else if constexpr (sizeof w == 4) {
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(w) : "l"(from));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(w) : "l"(from));
+  }
+  return w;
+}
+
+__device__ __forceinline__ void store_relaxed(uint32_t* to, uint32_t value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void increment_release(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
 }
 
 }  // namespace jax_nvfp4::ptx

@@ -22,6 +22,8 @@ void launch_on(cudaStream_t stream, const Gpu& gpu, const Launch& launch, Pdl pd
     attributes.push_back(
         {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {unsigned(shape.cluster), 1, 1}}});
   }
+  if (shape.cooperative)
+    attributes.push_back({.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}});
   const cudaLaunchConfig_t config = {.gridDim = shape.grid,
                                      .blockDim = shape.block,
                                      .dynamicSmemBytes = size_t(shape.shared_bytes),

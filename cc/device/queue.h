@@ -37,6 +37,8 @@ struct LaunchShape {
   dim3 grid, block;
   int shared_bytes = 0;
   int cluster = 1;  // CTAs, along x
+  // Whether all its CTAs must be on the GPU at once. Such a kernel overlaps no other.
+  bool cooperative = false;
 };
 
 struct Launch {
@@ -88,8 +90,10 @@ class Queue {
   // Final only once all launches are added, since a later step may have no kernel.
   Pdl pdl(size_t launch) const {
     const bool is_last = launch + 1 >= launches_.size();
-    return {
-        .starts_early = launch > 0 && gpu.dependent_launch, .triggers_next = !is_last, .flushes = is_last};
+    const auto overlaps = [&](size_t i) { return i >= launches_.size() || !launches_[i].shape.cooperative; };
+    return {.starts_early = launch > 0 && gpu.dependent_launch && overlaps(launch - 1) && overlaps(launch),
+            .triggers_next = !is_last,
+            .flushes = is_last};
   }
 
   void submit(cudaStream_t stream) const;

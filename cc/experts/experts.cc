@@ -64,7 +64,8 @@ void multiply_groups(Queue& queue, const Variant& variant, const Problem& proble
       p, routing_for_next_launch(queue, call.routing), scheduler, layout, groups);
 }
 
-// Without gates or a residual there is nothing to combine, and it has no `out`.
+}  // namespace
+
 CombineParams combination(const Call& call) {
   const MatmulParams& p = call.params;
   if (!call.products) return {};
@@ -76,8 +77,6 @@ CombineParams combination(const Call& call) {
           .length = results_of(p.n, p.glu),
           .experts = call.routing.experts};
 }
-
-}  // namespace
 
 void expert_matmul(Queue& queue, const Format& format, const Call& call) {
   const Routing& routing = call.routing;

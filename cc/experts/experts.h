@@ -4,8 +4,8 @@
 // A call is up to four launches:
 //
 //   split_terms      as for a dense product
-//   group_slots      sorts the slots by expert (`groups.cuh`). With few slots, the next kernel does that
-//   itself. expert_groups    a grouped GEMM, which gathers its rows and scatters its results (`kernel.cuh`)
+//   group_slots      sorts the slots by expert (`groups.cuh`). With few, the next kernel does that.
+//   expert_groups    a grouped GEMM, which gathers its rows and scatters its results (`kernel.cuh`)
 //   combine_slots    with gates or a residual, adds up each token's slots in their order
 //
 // For a single token, `expert_slots` (`slot_kernel.cuh`) stands in for the last three, and gives the same
@@ -55,6 +55,9 @@ struct CombineParams {
   Floats residual, out;   // [tokens, length]
   int top_k, length, experts;
 };
+
+// A call's, but for `products`. Without gates or a residual there is nothing to combine, and it has no `out`.
+CombineParams combination(const Call& call);
 
 void combine_slots(Queue& queue, int tokens, const CombineParams& p);
 

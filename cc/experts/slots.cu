@@ -3,6 +3,7 @@
 #include "device/pdl.cuh"
 #include "experts/experts.h"
 #include "experts/groups.cuh"
+#include "experts/slots.cuh"
 
 namespace jax_nvfp4::experts {
 namespace {
@@ -24,48 +25,12 @@ __global__ void __launch_bounds__(32 * kGroupWarps)
 // A thread per token and `Width` results.
 template <int Width>
 __global__ void __launch_bounds__(kCombineThreads) combine_kernel(Pdl pdl, const CombineParams p) {
-  constexpr int kLoadsInFlight = 8;
-  using Vector = std::conditional_t<Width == 4, float4, float>;
   trigger_next_kernel(pdl);
   wait_for_previous_kernel();
-  const int64_t token = blockIdx.x;
 #pragma unroll 1
   for (int column = Width * (blockIdx.y * kCombineThreads + threadIdx.x); column < p.length;
        column += Width * kCombineThreads * gridDim.y) {
-    const int64_t at = token * p.length + column;
-    float4 residual = {};
-    if (p.residual && Width == 4) residual = widen_four(fetch_four(p.residual, at), p.residual.dtype);
-    if (p.residual && Width == 1) residual.x = load_one(p.residual.from(at), 0);
-
-    float4 total = {};
-#pragma unroll 1
-    for (int first = 0; first < p.top_k; first += kLoadsInFlight) {
-      // No load waits for an id, so a slot that is not routed reads stale scratch, and drops it.
-      int ids[kLoadsInFlight];
-      uint32_t gates[kLoadsInFlight];
-      float4 products[kLoadsInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        const int64_t slot = token * p.top_k + first + i;
-        ids[i] = -1;
-        gates[i] = 0;
-        if (first + i >= p.top_k) continue;
-        ids[i] = p.ids[slot];
-        if (p.gates) gates[i] = fetch_one(p.gates, slot);
-        reinterpret_cast<Vector&>(products[i]) =
-            __ldcs(reinterpret_cast<const Vector*>(p.products + slot * p.length + column));
-      }
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        const auto term = [&](float product) { return gated_term(p, ids[i], gates[i], product); };
-        total =
-            add(total, {term(products[i].x), term(products[i].y), term(products[i].z), term(products[i].w)});
-      }
-    }
-
-    if (p.residual) total = add(total, residual);
-    if (Width == 4) store_four(p.out, at, total);
-    if (Width == 1) store_one(p.out, at, total.x);
+    combine_columns<Width>(p, blockIdx.x, column);
   }
   flush_writes(pdl);
 }

@@ -1,7 +1,5 @@
 #include "ffi/call.h"
 
-#include "ffi/step.h"
-
 namespace jax_nvfp4 {
 namespace {
 
@@ -65,18 +63,30 @@ std::vector<ffi::AnyBuffer> buffers_of(ffi::RemainingArgs operands, ffi::Remaini
   return buffers;
 }
 
-void run_steps(const ffi::Dictionary& attributes, const std::vector<ffi::AnyBuffer>& buffers, Queue& queue) {
+std::vector<Copy> run_steps(const ffi::Dictionary& attributes, const std::vector<ffi::AnyBuffer>& buffers,
+                            Queue& queue) {
   std::vector<std::string> keys;
-  for (size_t i = 0; i < attributes.size(); ++i) keys.push_back("step" + std::to_string(i));
+  const bool is_chain = attributes.contains("chain");
+  for (size_t i = 0; i + is_chain < attributes.size(); ++i) keys.push_back("step" + std::to_string(i));
   for (std::string_view name : attributes) {
-    if (std::ranges::count(keys, name) == 0) {
+    if (name != "chain" && std::ranges::count(keys, name) == 0) {
       throw std::invalid_argument("unknown attribute '" + std::string(name) +
                                   "'. If this program was exported by another release, export it again");
     }
   }
+  const auto step_at = [&](const std::string& key) {
+    return decode_step(key, entry<ffi::Dictionary>(attributes, "the call", key), buffers);
+  };
+  std::vector<Operation> operations;
+  std::vector<Copy> copies;
   for (const std::string& key : keys) {
-    decode_step(key, entry<ffi::Dictionary>(attributes, "the call", key), buffers).run(queue);
+    Step step = step_at(key);
+    operations.push_back(step.read_operation());
+    copies.insert(copies.end(), step.copies().begin(), step.copies().end());
   }
+  resident::launch_chain(queue, operations,
+                         is_chain ? step_at("chain").read_chain() : resident::ChainOptions{});
+  return copies;
 }
 
 std::string explain(const CudaError& error) {

@@ -5,12 +5,14 @@
 //   operation   its name
 //   buffers     {name: the index among the call's operands, and then its results}
 //   options     {name: an int64, a float32, a bool or a string}
+//
+// A call that may use the resident kernel also has `chain`, of the same form.
 #pragma once
 
 #include <functional>
 #include <vector>
 
-#include "device/queue.h"
+#include "ffi/step.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_nvfp4 {
@@ -19,9 +21,9 @@ namespace jax_nvfp4 {
 std::vector<xla::ffi::AnyBuffer> buffers_of(xla::ffi::RemainingArgs operands,
                                             xla::ffi::RemainingRets results);
 
-// Adds every step's launches to the queue.
-void run_steps(const xla::ffi::Dictionary& attributes, const std::vector<xla::ffi::AnyBuffer>& buffers,
-               Queue& queue);
+// Adds every step's launches to the queue, and returns the copies that must come before them.
+std::vector<Copy> run_steps(const xla::ffi::Dictionary& attributes,
+                            const std::vector<xla::ffi::AnyBuffer>& buffers, Queue& queue);
 
 // CUDA's message, and what to do about it.
 std::string explain(const CudaError& error);

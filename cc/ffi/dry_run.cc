@@ -52,6 +52,9 @@ class Wiring {
     if (const auto* p = launch.argument<Heads>()) describe_heads(*p, launch.argument<Projected>());
     if (const auto* p = launch.argument<AttentionParams>()) describe_attention(*p);
     if (const auto* p = launch.argument<delta::Params>()) describe_delta(*p);
+    if (const auto* p = launch.argument<resident::Program>()) {
+      record_.stages.assign(p->stages, p->stages + p->header.stages);
+    }
     describe_experts(launch);
     if (const auto* p = launch.argument<RmsNormParams>()) {
       reads_early({{"gain", p->norm.gain.data}, {"scale", p->scale.data}});
@@ -232,10 +235,11 @@ ffi::Error handle(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::
     if (!state.gpu) throw std::logic_error("the dry run has not been started");
     const std::vector<ffi::AnyBuffer> buffers = buffers_of(operands, results);
     Queue queue(*state.gpu, keep_description);
-    run_steps(attributes, buffers, queue);
+    const std::vector<Copy> copies = run_steps(attributes, buffers, queue);
 
     RecordedCall call = {.operands = int(operands.size()),
                          .buffers = record_buffers(buffers, operands.size())};
+    for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
     for (const Launch& launch : queue.launches()) {
       RecordedLaunch record = {
           .kernel = launch.name, .shape = launch.shape, .pdl = queue.pdl(call.launches.size())};

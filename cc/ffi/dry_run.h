@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "device/queue.h"
+#include "resident/program.h"
 #include "xla/ffi/api/ffi.h"
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxNvfp4DryRun);
@@ -30,6 +30,7 @@ struct RecordedLaunch {
   LaunchShape shape;
   Pdl pdl;
   Pointers reads_early, reads, writes;  // the first may be read before `wait_for_previous_kernel`
+  std::vector<resident::Stage> stages;  // of the resident kernel, in place of those
 };
 
 struct RecordedCall {

@@ -12,6 +12,7 @@
 #include "ffi/dry_run.h"
 #include "ffi/module.h"
 #include "gemv/e2m1.cuh"
+#include "resident/chain.h"
 
 namespace jax_nvfp4 {
 namespace {
@@ -151,6 +152,18 @@ nb::dict to_dict(const dry_run::RecordedBuffer& buffer) {
   return result;
 }
 
+nb::dict to_dict(const resident::Stage& stage) {
+  nb::dict result;
+  result["kind"] = resident::kKindNames[static_cast<int>(stage.kind)];
+  result["is_awaited"] = stage.is_awaited;
+  result["before_fetch"] = stage.before_fetch;
+  result["before_epilogue"] = stage.before_epilogue;
+  result["before_operands"] = stage.before_operands;
+  result["polled"] = stage.polled;
+  result["blank_bytes"] = 4 * stage.blank_words;
+  return result;
+}
+
 nb::dict to_dict(const dry_run::RecordedLaunch& launch) {
   const LaunchShape& shape = launch.shape;
   nb::dict result;
@@ -164,6 +177,9 @@ nb::dict to_dict(const dry_run::RecordedLaunch& launch) {
   result["reads_early"] = launch.reads_early;
   result["reads"] = launch.reads;
   result["writes"] = launch.writes;
+  nb::list stages;
+  for (const resident::Stage& stage : launch.stages) stages.append(to_dict(stage));
+  result["stages"] = stages;
   return result;
 }
 
@@ -195,6 +211,11 @@ void add_inspection(nb::module_& m) {
         limit_gpu({.sms = sms, .shared_bytes = shared_bytes, .dependent_launch = dependent_launch});
       },
       "sms"_a, "shared_bytes"_a, "dependent_launch"_a);
+  m.attr("TRACE_WORDS") = sizeof(resident::Trace) / sizeof(uint32_t);
+  m.attr("STAGE_KINDS") =
+      std::vector<std::string>(std::begin(resident::kKindNames), std::end(resident::kKindNames));
+  m.def("trace_stages_into",
+        [](uintptr_t address) { resident::trace_into(reinterpret_cast<resident::Trace*>(address)); });
   m.def("decode_tiles", decode_tiles, "format"_a, "dtype"_a, "tiles"_a, "values"_a.noconvert());
   m.def("e2m1_dot",
         [](uint64_t a, uint64_t b) { return VectorBlock(bit_cast<uint2>(b)).dot(bit_cast<uint2>(a)) / 4; });

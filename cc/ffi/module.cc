@@ -6,6 +6,7 @@
 #include "attention/attention.h"
 #include "ffi/call.h"
 #include "ffi/handler.h"
+#include "resident/program.h"
 
 namespace jax_nvfp4 {
 
@@ -50,6 +51,7 @@ NB_MODULE(_native, m) {
   m.def("gpu", describe_gpu);
 
   m.attr("PROJECTED_ROWS") = kProjectedRows;
+  m.attr("SIGNAL_WORDS") = sizeof(resident::Signals) / sizeof(uint32_t);
   m.def("most_spans", most_spans);
   m.def("partial_floats", partial_floats);
   m.def("activation_terms", [](std::string_view format, std::string_view dtype) {

@@ -5,17 +5,17 @@
 namespace jax_nvfp4 {
 namespace {
 
-const std::map<std::string_view, void (*)(Step&, Queue&)> kOperations = {
-    {"matmul", run_matmul},
-    {"fused_qkv", run_fused_qkv},
-    {"paged_attention", run_paged_attention},
-    {"nvfp4_gemv", run_nvfp4_gemv},
-    {"logsumexp", run_logsumexp},
-    {"rms_norm", run_rms_norm},
-    {"route", run_route},
-    {"sample", run_sample},
-    {"expert_matmul", run_expert_matmul},
-    {"gated_delta_rule", run_gated_delta_rule},
+const std::map<std::string_view, Operation (*)(Step&)> kOperations = {
+    {"matmul", read_matmul},
+    {"fused_qkv", read_fused_qkv},
+    {"paged_attention", read_paged_attention},
+    {"nvfp4_gemv", read_nvfp4_gemv},
+    {"logsumexp", read_logsumexp},
+    {"rms_norm", read_rms_norm},
+    {"route", read_route},
+    {"sample", read_sample},
+    {"expert_matmul", read_expert_matmul},
+    {"gated_delta_rule", read_gated_delta_rule},
 };
 
 // As in "option 'k'".
@@ -31,12 +31,23 @@ int element_bytes(Buffer::Type type) {
 
 }  // namespace
 
-void Step::run(Queue& queue) {
-  const auto operation = kOperations.find(operation_);
-  require(operation != kOperations.end(), "this build has no such operation");
-  operation->second(*this, queue);
+Operation Step::read_operation() {
+  const auto reader = kOperations.find(operation_);
+  require(reader != kOperations.end(), "this build has no such operation");
+  const Operation operation = reader->second(*this);
   refuse_unread(buffers_, "buffer");
   refuse_unread(options_, "option");
+  return operation;
+}
+
+resident::ChainOptions Step::read_chain() {
+  constexpr int kWords = sizeof(resident::Signals) / sizeof(uint32_t);
+  const resident::ChainOptions chain = {
+      .choice = flag("always_resident") ? resident::Choice::kResident : resident::Choice::kAuto,
+      .signals = array<resident::Signals>("signals", {.count = kWords, .types = {Buffer::kU32}})};
+  refuse_unread(buffers_, "buffer");
+  refuse_unread(options_, "option");
+  return chain;
 }
 
 void Step::fail(const std::string& why) const {
@@ -104,6 +115,12 @@ void* Step::checked_data(std::string_view name, const Expected& expected) {
 Floats Step::floats(std::string_view name, const Expected& expected) {
   void* const data = checked_data(name, expected);
   return has_buffer(name) ? Floats{data, static_cast<Dtype>(buffer(name).type)} : Floats{};
+}
+
+void Step::updates(std::string_view operand, std::string_view result) {
+  const Buffer& to = buffer(result);
+  const void* const from = checked_data(operand, {.count = to.count, .types = {to.type}});
+  if (from != to.data && to.count > 0) copies_.push_back({to.data, from, to.count * element_bytes(to.type)});
 }
 
 int read_head_dim(Step& step) {

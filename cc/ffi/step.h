@@ -11,9 +11,11 @@
 #include <variant>
 
 #include "device/arrays.h"
-#include "device/queue.h"
+#include "resident/chain.h"
 
 namespace jax_nvfp4 {
+
+using resident::Operation;
 
 // Steps see no shapes. Row counts follow from the buffers' sizes, so that they may be symbolic in Python.
 struct Buffer {
@@ -39,6 +41,13 @@ struct Expected {
   bool optional = false;  // if so, a step without the buffer gives null
 };
 
+// An operand that its result must start out as.
+struct Copy {
+  void* to;
+  const void* from;
+  int64_t bytes;
+};
+
 class Step {
  public:
   explicit Step(std::string_view operation) : operation_(operation) {}
@@ -46,8 +55,12 @@ class Step {
   void set_buffer(std::string_view name, Buffer buffer) { buffers_[name] = {.value = buffer}; }
   void set_option(std::string_view name, Option option) { options_[name] = {.value = option}; }
 
-  // Adds the operation's launches to the queue.
-  void run(Queue& queue);
+  // Checks all of it, and launches nothing.
+  Operation read_operation();
+  // The same for the call's attribute `chain`, which has the form of a step.
+  resident::ChainOptions read_chain();
+  // What must be done before the operation.
+  const std::vector<Copy>& copies() const { return copies_; }
 
   // The rest is for the operations, in `steps/`.
 
@@ -67,6 +80,10 @@ class Step {
     return static_cast<Element*>(checked_data(name, expected));
   }
   Floats floats(std::string_view name, const Expected& expected);
+  // For a `result` that overwrites an operand. XLA gives the two the same memory, except where it has the
+  // result written straight into a larger array, such as a scan's outputs. The operand is then among the
+  // `copies`.
+  void updates(std::string_view operand, std::string_view result);
   const float* scalar(std::string_view name, bool optional = false) {
     return array<float>(name, {.count = 1, .types = {Buffer::kF32}, .optional = optional});
   }
@@ -96,18 +113,19 @@ class Step {
   std::string_view operation_;
   Fields<Buffer> buffers_;
   Fields<Option> options_;
+  std::vector<Copy> copies_;
 };
 
-void run_matmul(Step& step, Queue& queue);
-void run_fused_qkv(Step& step, Queue& queue);
-void run_paged_attention(Step& step, Queue& queue);
-void run_nvfp4_gemv(Step& step, Queue& queue);
-void run_logsumexp(Step& step, Queue& queue);
-void run_rms_norm(Step& step, Queue& queue);
-void run_route(Step& step, Queue& queue);
-void run_sample(Step& step, Queue& queue);
-void run_expert_matmul(Step& step, Queue& queue);
-void run_gated_delta_rule(Step& step, Queue& queue);
+Operation read_matmul(Step& step);
+Operation read_fused_qkv(Step& step);
+Operation read_paged_attention(Step& step);
+Operation read_nvfp4_gemv(Step& step);
+Operation read_logsumexp(Step& step);
+Operation read_rms_norm(Step& step);
+Operation read_route(Step& step);
+Operation read_sample(Step& step);
+Operation read_expert_matmul(Step& step);
+Operation read_gated_delta_rule(Step& step);
 
 // The option `head_dim`, if the kernels are built for it.
 int read_head_dim(Step& step);

@@ -64,6 +64,7 @@ class HeadSlice {
   __device__ int projection() const { return projection_; }
   // The first of the slice's four outputs in one half of its head.
   __device__ int output(int half) const { return output_ + half * gap_; }
+  __device__ int feature(int half) const { return feature_ + half * gap_; }
   __device__ int output_in_projection(int half) const {
     return output(half) - heads_.first_output[projection_];
   }
@@ -83,8 +84,8 @@ class HeadSlice {
   // Whole warps call this, with `values[row][half]`. Rows go together, so that their chains of dependent
   // instructions overlap. `over_head` makes a warp's sum into its head's, where a head has several warps.
   template <int Count, class OverHead>
-  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2],
-                                         OverHead over_head) const {
+  __device__ __forceinline__ void transform(const Row (&rows)[Count], float4 (&values)[Count][2],
+                                            OverHead over_head) const {
     // Each head's sum of squares, over its 8, 16 or 32 lanes.
     float squares[Count];
 #pragma unroll
@@ -119,6 +120,13 @@ class HeadSlice {
       values[i][0] = times(low, inverse_divisor_);
       values[i][1] = times(high, inverse_divisor_);
     }
+  }
+
+  // The same, and the stores.
+  template <int Count, class OverHead>
+  __device__ __forceinline__ void finish(const Row (&rows)[Count], float4 (&values)[Count][2],
+                                         OverHead over_head) const {
+    transform(rows, values, over_head);
 
     // One branch on the dtype serves all the rows.
     if (out_.dtype == Dtype::kE4M3) {
@@ -157,6 +165,36 @@ class HeadSlice {
   float4 gain_[2];
   float inverse_divisor_;
 };
+
+// A slice's values, from projections in global memory.
+template <class Team>
+__device__ __forceinline__ void read_projected(const Projected& from, const HeadSlice& slice, int row,
+                                               float4 (&values)[2], Team team) {
+  const float* in_row = from.values[slice.projection()] + int64_t{row} * from.pitch[slice.projection()];
+  team.read_operands([&](auto&& reader) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      values[half] = reader.at(reinterpret_cast<const float4*>(in_row + slice.output_in_projection(half)));
+    }
+  });
+}
+
+// The team's threads have adjacent slices, and `warp_sums` is a float of shared memory for each of its warps.
+template <class Team>
+__device__ __forceinline__ void finish_projected_slice(const Projected& from, const Heads& heads, int angles,
+                                                       int row, int index, float* warp_sums, Team team) {
+  const HeadSlice slice(heads, index, angles);
+  const HeadSlice::Row rows[] = {slice.fetch(row, true)};
+  float4 values[1][2];
+  read_projected(from, slice, row, values[0], team);
+  slice.finish(rows, values, [&](float squares) {
+    if (heads.head_dim <= kLongestFusedHead) return squares;
+    const int warp = team.thread() / 32;  // a head of 512 is two warps'
+    if (threadIdx.x % 32 == 0) warp_sums[warp] = squares;
+    team.sync();
+    return __fadd_rn(warp_sums[warp & ~1], warp_sums[warp | 1]);
+  });
+}
 
 // A slice that takes a matmul's sums from shared memory, for a pair of rows at a time. There such a pair is a
 // *line*, which holds a lane's `FragC` for every two outputs, in the outputs' order.

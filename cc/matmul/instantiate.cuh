@@ -3,7 +3,7 @@
 
 #include "experts/kernel.cuh"
 #include "experts/slot_kernel.cuh"
-#include "formats/integers.cuh"
+#include "formats/policies.cuh"
 #include "matmul/hopper/warpgroup_kernel.cuh"
 #include "matmul/hopper/wide_kernel.cuh"
 #include "matmul/matmul.h"
@@ -107,6 +107,8 @@ void decode_on_host(const void* tile, float* values) {
 template <class Policy>
 Variant variant_of(int activation_terms) {
   return {.traits = kTraitsOf<Policy>,
+          .policy = Policies::index_of<Policy>(),
+          .rescale = Policy::kRescale,
           .activation_terms = activation_terms,
           .fuses_heads = Policy::kFusesHeads,
           .kernel = find_kernel<Policy>,

@@ -27,10 +27,6 @@ Heads from_row(Heads heads, int64_t row) {
   return heads;
 }
 
-int count_segments(const Variant& variant, const MatmulParams& p) {
-  return variant.traits.is_float32() ? 1 : jax_nvfp4::count_segments(p.n, p.k, variant.traits.tile_bytes);
-}
-
 void multiply(Queue& queue, const Product& product, int segments) {
   if (product.variant.traits.is_float32()) {
     MatmulParams p = product.params;
@@ -42,26 +38,20 @@ void multiply(Queue& queue, const Product& product, int segments) {
 
 // Plain products into scratch, and then the heads' epilogue. The bits are those of the fused kernels.
 void project_then_finish(Queue& queue, const Product& whole, int segments) {
-  const Heads& heads = *whole.heads;
-  const int at_once = heads.joined ? 3 : 1;  // projections
-  Projected projected;
-  for (int first = kQuery; first <= kValue; first += at_once) {
-    const int first_output = heads.first_output[first];
-    float* const out = whole.scratch.projected + int64_t{whole.rows} * first_output;
-    Product part = whole;
-    part.heads = nullptr;
-    part.params.w = heads.w[first];
-    part.params.n = heads.first_output[first + at_once] - first_output;
-    part.params.bias = whole.params.bias.from(first_output);
-    part.params.addend = whole.params.addend.from(first_output);
-    part.params.out = {out, Dtype::kF32};
-    multiply(queue, part, segments);
-    for (int projection = first; projection < first + at_once; ++projection) {
-      projected.values[projection] = out + heads.first_output[projection] - first_output;
-      projected.pitch[projection] = part.params.n;
-    }
+  const auto [products, projected] =
+      split_projections(whole.params, *whole.heads, whole.rows, whole.scratch.projected);
+  for (const MatmulParams& p : products) {
+    multiply(queue, {.variant = whole.variant, .rows = whole.rows, .params = p, .scratch = whole.scratch},
+             segments);
   }
-  launch_heads(queue, whole.rows, projected, heads);
+  launch_heads(queue, whole.rows, projected, *whole.heads);
+}
+
+// If so, as in Gemma's global layers, one product serves both.
+bool projects_v_as_k(const MatmulParams& p, const Heads& heads) {
+  const Weight &k = heads.w[kKey], &v = heads.w[kValue];
+  return k.packed == v.packed && k.scale == v.scale && k.scale_per_output == v.scale_per_output && !p.bias &&
+         !p.addend;
 }
 
 }  // namespace
@@ -75,6 +65,36 @@ const Format& find_format(std::string_view name) {
     }
   }
   throw std::invalid_argument("this build has no format '" + std::string(name) + "'");
+}
+
+int count_segments(const Variant& variant, const MatmulParams& p) {
+  return variant.traits.is_float32() ? 1 : jax_nvfp4::count_segments(p.n, p.k, variant.traits.tile_bytes);
+}
+
+Projections split_projections(const MatmulParams& p, const Heads& heads, int rows, float* scratch) {
+  const int at_once = heads.joined ? 3 : 1;  // projections
+  Projections all;
+  Projected& projected = all.projected;
+  for (int first = kQuery; first <= kValue; first += at_once) {
+    if (first == kValue && projects_v_as_k(p, heads)) {
+      projected.values[kValue] = projected.values[kKey];
+      projected.pitch[kValue] = projected.pitch[kKey];
+      break;
+    }
+    const int first_output = heads.first_output[first];
+    float* const out = scratch + int64_t{rows} * first_output;
+    MatmulParams& part = all.products.emplace_back(p);
+    part.w = heads.w[first];
+    part.n = heads.first_output[first + at_once] - first_output;
+    part.bias = p.bias.from(first_output);
+    part.addend = p.addend.from(first_output);
+    part.out = {out, Dtype::kF32};
+    for (int projection = first; projection < first + at_once; ++projection) {
+      projected.values[projection] = out + heads.first_output[projection] - first_output;
+      projected.pitch[projection] = part.n;
+    }
+  }
+  return all;
 }
 
 void matmul(Queue& queue, const Format& format, int64_t rows, const MatmulParams& p, const Scratch& scratch) {

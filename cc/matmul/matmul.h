@@ -16,6 +16,8 @@ enum class Size : int;
 // One format's kernels for one type of activations.
 struct Variant {
   FormatTraits traits;
+  int policy;                                      // its index in `Policies`
+  float rescale;                                   // its `kRescale`
   int activation_terms;                            // 2 where the activations first become pairs of bfloat16
   bool fuses_heads;                                // whether it has kernels with `fused_qkv`'s epilogue
   const void* (*kernel)(const Plan&, bool heads);  // null for a tiling that is not built
@@ -54,6 +56,17 @@ struct Scratch {
   void* terms;       // bfloat16 [2 * rows, k], with two activation terms
   float* projected;  // [min(rows, kProjectedRows), n], for `fused_qkv`
 };
+
+// Those of `split_k.h`; or one, for a float32 weight.
+int count_segments(const Variant& variant, const MatmulParams& p);
+
+// `fused_qkv`'s product as plain ones, one for each weight, and where in `scratch` they leave Q, K and V.
+struct Projections {
+  std::vector<MatmulParams> products;
+  Projected projected;
+};
+
+Projections split_projections(const MatmulParams& p, const Heads& heads, int rows, float* scratch);
 
 // Whole operations, of any number of rows.
 

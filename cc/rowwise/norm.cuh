@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/arrays.cuh"
-#include "device/pdl.cuh"
+#include "device/team.cuh"
 #include "geometry.h"
 #include "rowwise/norm.h"
 
@@ -19,10 +19,11 @@ struct FeatureBits {
   uint4 bits[2] = {};
 
   FeatureBits() = default;
-  __device__ __forceinline__ FeatureBits(Floats array, int first, int k) {
+  template <class Reader = PlainReader>
+  __device__ __forceinline__ FeatureBits(Floats array, int first, int k, Reader&& reader = {}) {
     if (first < k) {
-      bits[0] = fetch_four(array, first);
-      bits[1] = fetch_four(array, first + 4);
+      bits[0] = reader.four(array, first);
+      bits[1] = reader.four(array, first + 4);
     }
   }
 };
@@ -46,46 +47,52 @@ __device__ __forceinline__ float inverse_rms_of(const float* piece_sums, int pie
   return ptx::rsqrt(fmaf(sum_over_lanes(sum), norm.inverse_features, norm.eps));
 }
 
-// All of `warps` warps call this, and meet once in `sync`. `piece_sums` is shared memory, with a float for
-// each piece. `destination(feature)` is where that feature and the next seven go, or null.
-template <class Destination, class Sync>
+// All of `warps` warps call this. They read `x` as `team` does, and meet once in `sync`. `piece_sums` is
+// shared memory, with a float for each piece. `destination(feature)` is where that feature and the next seven
+// go, or null. `HoldsAll` promises that no warp has more than `Held` pieces.
+template <int Held = kHeldPieces, bool HoldsAll = false, class Destination, class Team, class Sync>
 __device__ __forceinline__ void normalize_row(Floats x, const Norm& norm, int k, float* piece_sums, int warp,
-                                              int warps, Destination destination, Sync sync) {
+                                              int warps, Destination destination, Team team, Sync sync) {
   const int pieces = ceil_div(k, kNormPiece), lane = threadIdx.x % 32;
   const auto feature = [&](int piece) { return piece * kNormPiece + 8 * lane; };
   const auto read = [&](Floats array, int piece) {
     return Features(FeatureBits(array, feature(piece), k), array.dtype);
   };
-  FeatureBits raw[kHeldPieces];
-  Features inputs[kHeldPieces], gains[kHeldPieces];
-  uint4* destinations[kHeldPieces];
+  FeatureBits raw_gains[Held], raw[Held];
+  Features inputs[Held], gains[Held];
+  uint4* destinations[Held];
 
   // While the kernel before still runs: the gains and the addresses.
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) raw[i] = FeatureBits(norm.gain, feature(warp + i * warps), k);
+  for (int i = 0; i < Held; ++i) raw_gains[i] = FeatureBits(norm.gain, feature(warp + i * warps), k);
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) {
+  for (int i = 0; i < Held; ++i) {
     destinations[i] = destination(feature(warp + i * warps));
-    gains[i] = Features(raw[i], norm.gain.dtype);
+    if constexpr (!HoldsAll) gains[i] = Features(raw_gains[i], norm.gain.dtype);
   }
-  wait_for_previous_kernel();
 
   // Each piece's sum of squares. The loops are apart so that the pieces' loads and shuffles overlap.
+  team.read_operands([&](auto&& reader) {
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) raw[i] = FeatureBits(x, feature(warp + i * warps), k);
+    for (int i = 0; i < Held; ++i) raw[i] = FeatureBits(x, feature(warp + i * warps), k, reader);
+  });
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) inputs[i] = Features(raw[i], x.dtype);
-  float squares[kHeldPieces];
+  for (int i = 0; i < Held; ++i) inputs[i] = Features(raw[i], x.dtype);
+  float squares[Held];
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) squares[i] = sum_over_lanes(inputs[i].squares());
+  for (int i = 0; i < Held; ++i) squares[i] = sum_over_lanes(inputs[i].squares());
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) {
+  for (int i = 0; i < Held; ++i) {
     if (lane == 0 && warp + i * warps < pieces) piece_sums[warp + i * warps] = squares[i];
   }
 #pragma unroll 1
-  for (int piece = warp + kHeldPieces * warps; piece < pieces; piece += warps) {
+  for (int piece = warp + Held * warps; piece < pieces && !HoldsAll; piece += warps) {
     const float sum = sum_over_lanes(read(x, piece).squares());
     if (lane == 0) piece_sums[piece] = sum;
+  }
+  if constexpr (HoldsAll) {  // its wait is so short that these loads should overlap those of `x`
+#pragma unroll
+    for (int i = 0; i < Held; ++i) gains[i] = Features(raw_gains[i], norm.gain.dtype);
   }
   sync();
 
@@ -103,9 +110,9 @@ __device__ __forceinline__ void normalize_row(Floats x, const Norm& norm, int k,
     }
   };
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) write(destinations[i], inputs[i], gains[i]);
+  for (int i = 0; i < Held; ++i) write(destinations[i], inputs[i], gains[i]);
 #pragma unroll 1
-  for (int piece = warp + kHeldPieces * warps; piece < pieces; piece += warps) {
+  for (int piece = warp + Held * warps; piece < pieces && !HoldsAll; piece += warps) {
     write(destination(feature(piece)), read(x, piece), read(norm.gain, piece));
   }
 }

@@ -1,16 +1,13 @@
-#include "device/arrays.cuh"
 #include "device/pdl.cuh"
 #include "geometry.h"
-#include "rowwise/keys.cuh"
-#include "rowwise/route.h"
+#include "rowwise/route.cuh"
 
 namespace jax_nvfp4 {
 namespace {
 
 constexpr int kWarps = 4;
 
-// A warp per row. Each lane keeps its first `Held` keys in registers, and reads any others again in each
-// round.
+// A warp per row.
 template <int Held>
 __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const RouteParams p) {
   // In this order, so that the experts' CTAs start on an empty GPU. Any sooner, they would all crowd into the
@@ -19,66 +16,8 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const Route
   trigger_next_kernel(pdl);
   const int64_t row = blockIdx.x * kWarps + threadIdx.y;
   if (row >= p.rows) return;
-  const int lane = threadIdx.x, width = p.experts + p.shared;
-  const Floats logits = p.logits.from(row * width);
-  int32_t* const ids = p.ids + row * (p.top_k + p.shared);
-  float* const gates = p.gates + row * (p.top_k + p.shared);
-
-  uint32_t held[Held];
-#pragma unroll
-  for (int i = 0; i < Held; ++i) held[i] = fetch_one(logits, min(32 * i + lane, width - 1));
-#pragma unroll 1
-  for (int i = lane; i < p.shared; i += 32) {  // the shared experts, while those loads are in flight
-    ids[p.top_k + i] = p.experts + i;
-    gates[p.top_k + i] = __frcp_rn(__fadd_rn(1, expf(-load_one(logits, p.experts + i))));
-  }
-#pragma unroll
-  for (int i = 0; i < Held; ++i)
-    held[i] = 32 * i + lane < p.experts ? key_of(widen_one(held[i], logits.dtype)) : 0;
-  const auto for_keys = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < Held; ++i) visit(held[i], 32 * i + lane);
-#pragma unroll 1
-    for (int id = 32 * Held + lane; id < p.experts; id += 32) visit(key_of(load_one(logits, id)), id);
-  };
-
-  // Each round takes the best of those that come after the last choice. Lane j keeps round j's key; from the
-  // 33rd round on, the gates' own memory does.
-  uint32_t chosen_key = kNanKey, first_key = 0, own_key = 0;
-  int chosen = -1;
-#pragma unroll 1
-  for (int round = 0; round < p.top_k; ++round) {
-    // What is left has a smaller key, or the same key and a larger id. A branch here would cost more than all
-    // else.
-    const auto if_left = [&](uint32_t key, int id) { return key < chosen_key + (id > chosen) ? key : 0; };
-    uint32_t best_key = 0, best = UINT32_MAX;
-    for_keys([&](uint32_t key, int id) { best_key = max(best_key, if_left(key, id)); });
-    best_key = __reduce_max_sync(ptx::kAllLanes, best_key);
-    for_keys([&](uint32_t key, int id) { best = min(best, if_left(key, id) == best_key ? id : UINT32_MAX); });
-    chosen = __reduce_min_sync(ptx::kAllLanes, best);
-    chosen_key = best_key;
-    if (round == 0) first_key = chosen_key;
-    if (round == lane) own_key = chosen_key;
-    if (round % 32 == lane) {
-      ids[round] = chosen;
-      if (round >= 32) gates[round] = logit_of(chosen_key);
-    }
-  }
-
-  // The softmax.
-  const auto exponential = [&](float logit) { return expf(__fsub_rn(logit, logit_of(first_key))); };
-  const float own = lane < p.top_k ? exponential(logit_of(own_key)) : 0;
-  float sum = 0;
-  if (p.normalize) {
-    sum = own;
-    for (int round = 32 + lane; round < p.top_k; round += 32) sum = __fadd_rn(sum, exponential(gates[round]));
-  } else {
-    for_keys([&](uint32_t key, int) { sum = __fadd_rn(sum, key ? exponential(logit_of(key)) : 0); });
-  }
-  sum = sum_over_lanes(sum);
-  if (lane < p.top_k) gates[lane] = __fdiv_rn(own, sum);
-  for (int round = 32 + lane; round < p.top_k; round += 32)
-    gates[round] = __fdiv_rn(exponential(gates[round]), sum);
+  const int64_t first_slot = row * (p.top_k + p.shared);
+  route_row<Held>(p, row, p.ids + first_slot, p.gates + first_slot);
   flush_writes(pdl);
 }
 
@@ -86,11 +25,10 @@ __global__ void __launch_bounds__(32 * kWarps) route_kernel(Pdl pdl, const Route
 
 void route(Queue& queue, const RouteParams& p) {
   if (p.rows == 0) return;
-  const auto kernel = p.experts <= 32    ? route_kernel<1>
-                      : p.experts <= 128 ? route_kernel<4>
-                      : p.experts <= 256 ? route_kernel<8>
-                                         : route_kernel<16>;
-  queue.add("route", kernel, {.grid = dim3(ceil_div(p.rows, kWarps)), .block = dim3(32, kWarps)}, p);
+  with_held_keys(p.experts, [&]<int Held>() {
+    queue.add("route", route_kernel<Held>,
+              {.grid = dim3(ceil_div(p.rows, kWarps)), .block = dim3(32, kWarps)}, p);
+  });
 }
 
 }  // namespace jax_nvfp4

@@ -1,7 +1,6 @@
 #include "device/pdl.cuh"
 #include "geometry.h"
 #include "rowwise/terms.cuh"
-#include "rowwise/terms.h"
 
 namespace jax_nvfp4 {
 namespace {
@@ -12,12 +11,7 @@ constexpr int kThreads = 128;
 __global__ void split_terms_kernel(Pdl pdl, const SplitTermsParams p) {
   trigger_next_kernel(pdl);
   wait_for_previous_kernel();
-  const int feature = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
-  if (feature >= p.k) return;
-  const int64_t row = int64_t{blockIdx.y} * p.k;
-  bf16* const high = static_cast<bf16*>(p.out) + 2 * row + feature;
-  split_four(widen_four(fetch_four(p.x, row + feature), p.x.dtype), reinterpret_cast<uint2*>(high),
-             reinterpret_cast<uint2*>(high + p.k));
+  split_features(p, blockIdx.y, 4 * (blockIdx.x * blockDim.x + threadIdx.x));
   flush_writes(pdl);
 }
 

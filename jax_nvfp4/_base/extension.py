@@ -30,6 +30,14 @@ def default_implementation() -> str | None:
     return value
 
 
+def chain_kernels() -> str:
+    """Which kernels the environment wants for chains. It is read whenever one is lowered."""
+    value = os.environ.get("JAX_NVFP4_CHAIN") or "auto"
+    if value not in ("auto", "resident", "separate"):
+        raise ValueError(f"JAX_NVFP4_CHAIN is {value!r}; it must be 'auto', 'resident', 'separate' or unset")
+    return value
+
+
 def choose_implementation(caller: str, implementation: str | None) -> str | None:
     """Checks an `implementation` argument, and fills in the process's default."""
     if implementation is None:

@@ -21,6 +21,7 @@ _QUERY_DTYPES = (*checks.FLOATS, jnp.float8_e4m3fn)
 _LONGEST_CONTEXT = 2**30
 _FEW_ROWS = 64  # queries times their heads per KV head, up to which the context is split across the GPU
 _MOST_PARTIALS = 2**25  # floats of spans' results in scratch, which is 128 MiB. More spans take several rounds.
+_MOST_OWN_PARTIALS = 2**17  # up to which each layer of a chain has its own, which the resident kernel hands on sooner
 _SHORTEST_ROUND = 8  # spans, however many queries there are
 
 
@@ -77,7 +78,8 @@ def _launch(spec: Spec, q: Any, cache: PagedKVCache, page_table: Any, **_: Any) 
     that_fit = _MOST_PARTIALS // jax.core.max_dim(math.prod(q.shape[:-1]) * floats, 1)
     slots = jax.core.min_dim(spans, jax.core.max_dim(that_fit, _SHORTEST_ROUND + 1))  # one carries the rounds' total
     partials = jax.ShapeDtypeStruct((*q.shape[:-1], slots, floats), jnp.float32)
-    return Launch(options, scratch={"partials": partials}, shares_scratch=True)
+    is_small = isinstance(size := math.prod(partials.shape), int) and size <= _MOST_OWN_PARTIALS
+    return Launch(options, scratch={"partials": partials}, shares_scratch=not is_small)
 
 
 def _jvp(spec: Spec, implementation: str | None, operands: dict, tangents: dict) -> tuple[list, list]:

@@ -187,8 +187,9 @@ def chain(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     Consecutive operations of this package share a custom call where one's activations, ids, gates, addend, residual
     or cache is another's result, reshaped or not. Any other work on a result, a collective or a nested `jit` included,
-    ends that call and starts a new one. A call holds all of its intermediate results at once, so chain a layer rather
-    than a model. Use it under `jit`: `function` is traced at every call.
+    ends that call and starts a new one. A call holds all of its intermediate results at once, so with many rows chain
+    a layer rather than a model. With one or two, a long chain can become a single kernel. Use it under `jit`:
+    `function` is traced at every call.
     """
 
     @functools.wraps(function)

@@ -1,13 +1,14 @@
 """Puts the steps of one or several operations into a custom call. `cc/ffi/` reads what this writes.
 
 The call's attributes are `step0`, `step1` and so on. Each is a dictionary with the `operation`'s name, its typed
-`options`, and its `buffers`: for each name, an index among the call's operands and then its results.
+`options`, and its `buffers`: for each name, an index among the call's operands and then its results. A call of
+several steps also has `chain`, of the same form, with what the resident kernel needs.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,14 @@ class Pending:
 Value = jax.Array | Pending
 
 
+class _Entry(NamedTuple):
+    """One of the call's attributes."""
+
+    operation: str
+    buffers: Mapping[str, int | _ResultBuffer]  # an `int` is an operand's index
+    options: Mapping[str, Option]
+
+
 class _Dictionary(dict[str, Any]):
     """An attribute inside another, which `ffi_call` must be able to hash."""
 
@@ -75,7 +84,7 @@ class CustomCalls:
         self._operands: list[jax.Array] = []
         self._results: list[_ResultBuffer] = []
         self._aliases: dict[int, int] = {}  # from an operand's index to that of the result that overwrites it
-        self._steps: list[tuple[Step, dict[str, int | _ResultBuffer]]] = []  # an `int` is an operand's index
+        self._steps: list[_Entry] = []
         self._shared_scratch: dict[tuple[str, str, jax.ShapeDtypeStruct], _ResultBuffer] = {}
 
     def array(self, value: Value) -> jax.Array:
@@ -109,7 +118,7 @@ class CustomCalls:
             index = buffers[operand]
             assert isinstance(index, int)
             self._aliases[index] = self._results.index(written[result])
-        self._steps.append((step, {**buffers, **written}))
+        self._steps.append(_Entry(step.operation, {**buffers, **written}, step.options))
         return [Pending(written[name], type.shape) for name, type in step.results.items()]
 
     def _cuts_the_call(self, step: Step, name: str, value: Value) -> bool:
@@ -128,15 +137,20 @@ class CustomCalls:
         def index(buffer: int | _ResultBuffer) -> np.int64:
             return np.int64(buffer if isinstance(buffer, int) else len(self._operands) + self._results.index(buffer))
 
+        steps = {f"step{i}": one for i, one in enumerate(self._steps)}
+        if len(steps) > 1 and (kernels := extension.chain_kernels()) != "separate":
+            signals = _ResultBuffer(jax.ShapeDtypeStruct((extension.load().SIGNAL_WORDS,), jnp.uint32))
+            self._results.append(signals)
+            steps["chain"] = _Entry("chain", {"signals": signals}, {"always_resident": kernels == "resident"})
         attributes = {
-            f"step{i}": {
+            key: {
                 "operation": step.operation,
-                "buffers": _Dictionary({name: index(buffer) for name, buffer in buffers.items()}),
+                "buffers": _Dictionary({name: index(buffer) for name, buffer in step.buffers.items()}),
                 "options": _Dictionary(step.options),
             }
-            for i, (step, buffers) in enumerate(self._steps)
+            for key, step in steps.items()
         }
-        target = extension.target("chain" if len(self._steps) > 1 else self._steps[0][0].operation)
+        target = extension.target("chain" if len(self._steps) > 1 else self._steps[0].operation)
         call = jax.ffi.ffi_call(target, [result.type for result in self._results], input_output_aliases=self._aliases)
         for result, array in zip(self._results, call(*self._operands, **attributes), strict=True):
             result.array = array

@@ -4,20 +4,18 @@
 // step's values while the warps work out this step's softmax.
 #pragma once
 
+#include "attention/hopper/results.cuh"
 #include "attention/hopper/tiling.cuh"
-#include "attention/totals.cuh"
 #include "device/wgmma.cuh"
 
 namespace jax_nvfp4::hopper_prefill {
 
-// Named barriers: that of all consumers, and then each one's turn at the tensor cores.
-constexpr int kConsumersBarrier = 1, kFirstTurnBarrier = 2;
-
 template <class T>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const Rows& rows, const Steps<T>& steps, Memory<T>& memory, int index)
-      : rows_(rows), steps_(steps), memory_(memory), index_(index) {}
+  __device__ __forceinline__ Consumer(const Rows& rows, const Steps<T>& steps, Tile<T>& tile,
+                                      Memory<T>& memory, int index)
+      : rows_(rows), steps_(steps), tile_(tile), memory_(memory), index_(index) {}
 
   __device__ __forceinline__ void run() {
     if (steps_.any()) walk_context();
@@ -28,7 +26,6 @@ class Consumer {
   using Layout = typename T::Layout;
   using Type = typename Layout::Type;
   using Panel = Swizzled<T::kStep>;
-  using Outputs = CacheLayout<T::kHeadDim, Dtype::kF16>;  // a panel of values has that order of features
   static constexpr int kStep = T::kStep, kSlices = T::kPanelSlices;
   using Logits = FragC[kStep / 8];
   static constexpr int kPartPanels = T::kKeyPanels / Layout::kParts;
@@ -41,7 +38,6 @@ class Consumer {
     exponentiate(logits, 0);
     round_probabilities(logits);
     wait_for_values(0);
-    if (index_ == T::kConsumers - 1) pass_turn();
 
 #pragma unroll 1
     for (uint32_t step = 1; step < count; ++step) {
@@ -49,10 +45,8 @@ class Consumer {
       if constexpr (Layout::kParts == 1) {
         // Both products start, and the softmax needs only the first.
         wait_for_keys(step, 0);
-        wait_for_turn();
         start_scores(logits, step, 0);
         start_outputs(step - 1);
-        pass_turn();
         ptx::wgmma_wait<1>();
         finish_scores(logits, step, 0);
         exponentiate(logits, step);
@@ -80,7 +74,6 @@ class Consumer {
       round_probabilities(logits);
     }
 
-    if (index_ == 0) wait_for_turn();  // the last one that was passed
     fence_panels();
     start_outputs(count - 1);
     ptx::wgmma_wait<0>();
@@ -147,7 +140,7 @@ class Consumer {
 
   // Raises the span's maxima, and makes the logits into probabilities, in float32.
   __device__ __forceinline__ void exponentiate(Logits& logits, uint32_t step) {
-    const Range seen[] = {memory_.seen[own_row()], memory_.seen[own_row() + 8]};
+    const Range seen[] = {tile_.seen(rows_.p, own_row()), tile_.seen(rows_.p, own_row() + 8)};
     const float2 step_max = cap_and_mask(rows_.p, logits, seen, start(step), steps_.all_see(start(step)));
     row_max_ = starts_span(step) ? step_max : larger(row_max_, step_max);
 #pragma unroll
@@ -173,10 +166,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void merge_span(float2 span_max) {
-    SpanSums<Outputs, kSlices> span = {.row_sums = row_sums_[0], .row_max = span_max};
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) span.slices[i / 2].tiles[i % 2] = sums_[i];
-    totals_.add(span);
+    results_.add_span(sums_, row_sums_[0], span_max);
   }
 
   // O = P V, and the row sums as P times ones. A span's first MMAs replace the sums.
@@ -210,33 +200,43 @@ class Consumer {
     memory_.value_ring.release(value_panel(step));
   }
 
-  // The results. A row that is spoiled in one consumer's features is so in the other's.
+  // The results.
+
   __device__ __forceinline__ void store() {
-    const int row = own_row();
-    const int first_slice = kSharesRows ? (blockIdx.y * T::kValuePanels + index_) * kSlices : 0;
-    if (rows_.p.gate) totals_.apply_gate(rows_, row, first_slice);
-    bool spoiled[] = {totals_.is_spoiled(0), totals_.is_spoiled(1)};
-    if constexpr (kSharesRows) {
-      if (spoiled[0]) memory_.spoiled[row] = true;
-      if (spoiled[1]) memory_.spoiled[row + 8] = true;
-      ptx::sync_named(128 * T::kConsumers, kConsumersBarrier);
+    const AttentionParams& p = rows_.p;
+    const int first_feature = kSharesRows ? (blockIdx.y * T::kValuePanels + index_) * T::kPanelFeatures : 0;
+    int64_t starts[2];
+    float sinks[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = own_row() + 8 * r;
+      const int64_t head = rows_.head(min(row, rows_.count - 1));
+      starts[r] = head * T::kHeadDim + first_feature;
+      sinks[r] = sink_logit(p, head);
+      if (p.gate && tile_.positions[row] >= 0) results_.apply_gate(r, p.gate.from(starts[r]));
     }
-    spoiled[0] |= memory_.spoiled[row];
-    spoiled[1] |= memory_.spoiled[row + 8];
-    totals_.store(rows_, row, first_slice, spoiled);
+
+    // A row that is spoiled in one consumer's features is so in the other's. Past the barrier, no MMA reads
+    // the queries either, and the next tile's may replace them.
+    const bool spoiled[] = {results_.is_spoiled(0), results_.is_spoiled(1)};
+    if (spoiled[0]) tile_.spoiled[own_row()] = true;
+    if (spoiled[1]) tile_.spoiled[own_row() + 8] = true;
+    Crew<T>(index_).sync();
+
+    float factors[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = own_row() + 8 * r;
+      factors[r] = output_factor(p, tile_.v_scale, tile_.positions[row], results_.denominator(r, sinks[r]),
+                                 tile_.spoiled[row]);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      results_.store(r, own_row() + 8 * r < rows_.count, p.out.from(starts[r]), factors[r]);
   }
 
   __device__ __forceinline__ void fence_panels() const {
     if constexpr (T::kConsumerFences) ptx::fence_proxy_async();
-  }
-
-  __device__ __forceinline__ void wait_for_turn() const {
-    if constexpr (T::kTakesTurns) ptx::sync_named(2 * 128, kFirstTurnBarrier + index_);
-  }
-
-  __device__ __forceinline__ void pass_turn() const {
-    const int next = index_ + 1 < T::kConsumers ? index_ + 1 : 0;
-    if constexpr (T::kTakesTurns) ptx::arrive_named(2 * 128, kFirstTurnBarrier + next);
   }
 
   static __device__ uint32_t address16(const void* shared) {
@@ -248,14 +248,14 @@ class Consumer {
     return step == 0 || (start(step) & (Layout::kSpan - 1)) == 0;
   }
   __device__ uint32_t key_panel(uint32_t step, int part) const {
-    return step * T::kKeyPanels + part * kPartPanels;
+    return (steps_.before + step) * T::kKeyPanels + part * kPartPanels;
   }
   __device__ uint32_t value_panel(uint32_t step) const {
-    return kSharesRows ? step * T::kValuePanels + index_ : step;
+    return (steps_.before + step) * T::kValuePanels + index_ % T::kValuePanels;
   }
 
   // The warpgroup's first row, and the first of the lane's two.
-  __device__ int first_row() const { return kSharesRows ? 0 : index_ * kConsumerRows; }
+  __device__ int first_row() const { return Crew<T>(index_).first_row(); }
   __device__ int own_row() const {
     return first_row() + threadIdx.x / 32 % 4 * kWarpRows + threadIdx.x % 32 / 4;
   }
@@ -266,14 +266,15 @@ class Consumer {
 
   const Rows& rows_;
   const Steps<T>& steps_;
+  Tile<T>& tile_;
   Memory<T>& memory_;
-  const int index_;
+  const uint32_t index_;
   const float2 factors_ = factors(0);
 
   StepProbabilities<Layout> probabilities_;
   FragC sums_[2 * kSlices] = {}, row_sums_[1] = {};  // of the span so far
   float2 row_max_ = {kNoMax, kNoMax};
-  Totals<Outputs, kSlices> totals_;
+  Results<2 * kSlices> results_;
 };
 
 }  // namespace jax_nvfp4::hopper_prefill

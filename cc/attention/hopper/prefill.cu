@@ -15,9 +15,13 @@ void launch_for_head(Queue& queue, const AttentionParams& p) {
 
 }  // namespace
 
-// With no more rows than one consumer has, the portable kernels' smaller CTAs waste less.
+// With no more rows than one consumer has, the portable kernels' smaller CTAs waste less. A head in parts has
+// its scores computed several times here, which pays only where there are rows for every SM.
 bool suits(const Gpu& gpu, const AttentionParams& p) {
-  return gpu.wgmma && gpu.shared_bytes >= kMostSharedBytes && p.queries * p.group.value > kConsumerRows;
+  const int64_t rows = int64_t{p.queries} * p.group.value, all_rows = rows * p.sequences * p.kv_heads.value;
+  if (p.head_dim > kLongestWholeHead && all_rows < kConsumerRows * gpu.sms) return false;
+  if (reinterpret_cast<uintptr_t>(p.out.data) % 16) return false;  // it stores 16 bytes at a time
+  return gpu.wgmma && gpu.shared_bytes >= kMostSharedBytes && rows > kConsumerRows;
 }
 
 void launch(Queue& queue, const AttentionParams& p) {

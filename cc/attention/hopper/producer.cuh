@@ -14,8 +14,9 @@ namespace jax_nvfp4::hopper_prefill {
 template <class T, bool AreValues>
 class Producer {
  public:
-  __device__ __forceinline__ Producer(const Rows& rows, const Steps<T>& steps, Memory<T>& memory)
-      : rows_(rows), steps_(steps), memory_(memory) {}
+  __device__ __forceinline__ Producer(const Rows& rows, const Steps<T>& steps, Tile<T>& tile,
+                                      Memory<T>& memory)
+      : rows_(rows), steps_(steps), tile_(tile), memory_(memory) {}
 
   __device__ __forceinline__ void run() {
     const uint32_t panels = steps_.count() * kPanels;
@@ -45,16 +46,16 @@ class Producer {
       const uint32_t own = stage(panel) + Panel::offset(token_, piece_);
       const auto place = [&](int i) { return (own ^ Panel::offset(i % 8, 0)) + i / 8 * kSwizzleBytes; };
       const bool must_look = AreValues && (!page_exists() || !steps_.all_see(start(panel)));
-      ring().wait_for_room(panel);
+      ring().wait_for_room(in_ring(panel));
       copy(panel, place);
       if (!must_look) {
-        ptx::cp_async_arrive(ring().full_barrier(panel));
+        ptx::cp_async_arrive(ring().full_barrier(in_ring(panel)));
         continue;
       }
       ptx::cp_async_commit();
       ptx::cp_async_wait<0>();
       remove_faults(panel, place);
-      ptx::mbarrier_arrive(ring().full_barrier(panel));
+      ptx::mbarrier_arrive(ring().full_barrier(in_ring(panel)));
     }
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
@@ -64,16 +65,16 @@ class Producer {
   __device__ __forceinline__ void copy_and_convert(uint32_t panels) {
 #pragma unroll 1
     for (int panel = -T::kRawStages; panel < int(panels); ++panel) {
-      const uint32_t raw = stage(0) + kStages * T::kPanelBytes + 16 * thread_ +
+      const uint32_t raw = first_stage() + kStages * T::kPanelBytes + 16 * thread_ +
                            uint32_t(panel) % T::kRawStages * (T::kPanelBytes / 2);
       const auto place = [&](int i) { return raw + i * kRawPitch; };
       if (panel >= 0) {
         ptx::cp_async_wait<T::kRawStages - 1>();
         if (AreValues && !steps_.all_see(start(panel))) remove_faults(panel, place);
-        ring().wait_for_room(panel);
+        ring().wait_for_room(in_ring(panel));
         convert(raw, stage(panel));
         if constexpr (T::kProducerFences) ptx::fence_proxy_async();
-        ptx::mbarrier_arrive(ring().full_barrier(panel));
+        ptx::mbarrier_arrive(ring().full_barrier(in_ring(panel)));
       }
       if (panel + T::kRawStages < panels) copy(panel + T::kRawStages, place);
       ptx::cp_async_commit();
@@ -150,7 +151,7 @@ class Producer {
     if (!steps_.wanted.meets(first, count)) return;
 #pragma unroll 1
     for (int row = 0; row < T::kRows; ++row) {
-      if (memory_.seen[row].meets(first, count)) memory_.spoiled[row] = true;
+      if (tile_.seen(rows_.p, row).meets(first, count)) tile_.spoiled[row] = true;
     }
   }
 
@@ -163,8 +164,14 @@ class Producer {
   __device__ bool page_exists() const { return uint32_t(page_) < uint32_t(rows_.p.pages); }
   __device__ int start(uint32_t panel) const { return steps_.begin() + panel / kPanels * T::kStep; }
 
+  // This class counts panels from the tile's first, and the ring from the CTA's.
+  __device__ uint32_t in_ring(uint32_t panel) const { return steps_.before * kPanels + panel; }
+
+  __device__ uint32_t first_stage() const {
+    return ptx::shared_address(AreValues ? memory_.values : memory_.keys);
+  }
   __device__ uint32_t stage(uint32_t panel) const {
-    return ptx::shared_address(AreValues ? memory_.values : memory_.keys) + panel % kStages * T::kPanelBytes;
+    return first_stage() + in_ring(panel) % kStages * T::kPanelBytes;
   }
 
   __device__ const RingBarriers<kStages>& ring() const {
@@ -177,6 +184,7 @@ class Producer {
 
   const Rows& rows_;
   const Steps<T>& steps_;
+  Tile<T>& tile_;
   Memory<T>& memory_;
   const uint32_t thread_ = threadIdx.x % kProducerThreads;
   const uint32_t token_ = thread_ / kPieces * kOwnTokens, piece_ = thread_ % kPieces;

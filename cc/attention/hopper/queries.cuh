@@ -1,4 +1,4 @@
-// A CTA's queries, from global memory to the A operand in shared memory. They get the scaling, the rounding
+// A tile's queries, from global memory to the A operand in shared memory. They get the scaling, the rounding
 // and the order of features that `QueryRow` gives them.
 #pragma once
 
@@ -27,10 +27,18 @@ __device__ __forceinline__ void load_features(void* q, const int64_t (&starts)[C
   }
 }
 
-// Writes a row's part, and returns the power of two that it was divided by.
+// Where a lane's first pair of a row's features goes. A slice is two pieces of four pairs. For E4M3 keys, the
+// even pairs go to the first and the odd ones to the second.
+template <class T>
+__device__ __forceinline__ uint32_t first_place(uint32_t row, uint32_t lane) {
+  if constexpr (T::Layout::kFp8) return Swizzled<T::kRows>::offset(row, lane / 4 * 2) + lane % 4 * 4;
+  return Swizzled<T::kRows>::offset(row, lane / 2) + lane % 2 * 8;
+}
+
+// Writes a lane's share of a row's part, and returns the power of two that it was divided by. `place` is its
+// `first_place` from `to`.
 template <class T, int Fetches>
-__device__ __forceinline__ float write_query(const float4 (&values)[Fetches], int row, int part,
-                                             Memory<T>& memory) {
+__device__ __forceinline__ float write_query(const float4 (&values)[Fetches], uint8_t* to, uint32_t place) {
   using Layout = typename T::Layout;
   float largest = 0;
 #pragma unroll
@@ -43,31 +51,38 @@ __device__ __forceinline__ float write_query(const float4 (&values)[Fetches], in
   }
   const auto [power, inverse] = query_scaling(largest);
 
-  // A slice is two pieces of four pairs. For E4M3 keys, the even pairs go to the first and the odd ones to
-  // the second.
+  // Each fetch is four pieces further, so a block has two.
 #pragma unroll
-  for (int i = 0; i < 2 * Fetches; ++i) {
-    const float4 v = times(values[i / 2], inverse);
-    const float2 two = i % 2 ? float2{v.z, v.w} : float2{v.x, v.y};
-    const uint32_t pair = 2 * (threadIdx.x % kLanesPerQuery + i / 2 * kLanesPerQuery) + i % 2;
-    const uint32_t piece = 2 * (part * Layout::kSlices + pair / 8) + (Layout::kFp8 ? pair % 2 : pair / 4 % 2);
-    const uint32_t at = Swizzled<T::kRows>::offset(row, piece) + 4 * (Layout::kFp8 ? pair / 2 % 4 : pair % 4);
-    *reinterpret_cast<uint32_t*>(memory.queries[0] + at) = round_to<typename Layout::Type>(two.x, two.y);
-    if constexpr (T::kQueryTerms == 2) {
-      *reinterpret_cast<uint32_t*>(memory.queries[1] + at) = split_to_bf16(two.x, two.y).low;
-    }
+  for (int i = 0; i < Fetches; ++i) {
+    const float4 v = times(values[i], inverse);
+    const auto write_pairs = [&](int term, uint32_t first, uint32_t second) {
+      uint8_t* const block = to + term * Memory<T>::kQueryTermBytes + i / 2 * Swizzled<T::kRows>::kBlockBytes;
+      const uint32_t at = place ^ Swizzled<T::kRows>::offset(0, i % 2 * 4);
+      if constexpr (Layout::kFp8) {
+        *reinterpret_cast<uint32_t*>(block + at) = first;
+        *reinterpret_cast<uint32_t*>(block + (at ^ Swizzled<T::kRows>::offset(0, 1))) = second;
+      } else {
+        *reinterpret_cast<uint2*>(block + at) = {first, second};
+      }
+    };
+    write_pairs(0, round_to<typename Layout::Type>(v.x, v.y), round_to<typename Layout::Type>(v.z, v.w));
+    if constexpr (T::kQueryTerms == 2)
+      write_pairs(1, split_to_bf16(v.x, v.y).low, split_to_bf16(v.z, v.w).low);
   }
   return power;
 }
 
-// By all the consumers' threads. Rows that do not exist repeat the last one.
+// By a crew, for its own rows. Rows that do not exist repeat the last one.
 template <class T>
-__device__ __forceinline__ void write_queries(const Rows& rows, float scale, Memory<T>& memory) {
+__device__ __forceinline__ void write_queries(const Rows& rows, Crew<T> crew, Memory<T>& memory) {
   using Layout = typename T::Layout;
-  constexpr int kRowsAtOnce = 128 * T::kConsumers / kLanesPerQuery, kOwnRows = T::kRows / kRowsAtOnce;
+  constexpr int kRowsAtOnce = Crew<T>::kThreads / kLanesPerQuery, kOwnRows = kConsumerRows / kRowsAtOnce;
   constexpr int kFetches = Layout::kFeatures / 4 / kLanesPerQuery;
-  const int first_row = threadIdx.x / kLanesPerQuery, lane = threadIdx.x % kLanesPerQuery;
+  uint32_t thread = threadIdx.x % Crew<T>::kThreads;
+  ptx::pin(thread);  // or all that follows from it would be kept in registers from tile to tile
+  const int first_row = crew.first_row() + thread / kLanesPerQuery, lane = thread % kLanesPerQuery;
   const Floats q = rows.p.q;
+  const float scale = logit_scale(rows.p);
 #pragma unroll 1
   for (int part = 0; part < Layout::kParts; ++part) {
     int64_t starts[kOwnRows];
@@ -86,13 +101,20 @@ __device__ __forceinline__ void write_queries(const Rows& rows, float scale, Mem
     } else {
       load_features<Dtype::kE4M3>(q.data, starts, values);
     }
+    float powers[kOwnRows];
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const int row = first_row + i * kRowsAtOnce;
-      const float power = write_query(values[i], row, part, memory);
-      if (lane == 0) memory.factors[part][row] = __fmul_rn(scale, power);
+      uint8_t* const to = memory.queries[0] + Swizzled<T::kRows>::offset(i * kRowsAtOnce, 0) +
+                          part * Swizzled<T::kRows>::offset(0, 2 * Layout::kSlices);
+      powers[i] = write_query<T>(values[i], to, first_place<T>(first_row, lane));
+    }
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (lane == 0) memory.factors[part][first_row + i * kRowsAtOnce] = __fmul_rn(scale, powers[i]);
     }
   }
+  ptx::fence_proxy_async();
+  crew.sync();
 }
 
 }  // namespace jax_nvfp4::hopper_prefill

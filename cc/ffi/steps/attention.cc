@@ -4,7 +4,7 @@
 
 namespace jax_nvfp4 {
 
-void run_paged_attention(Step& step, Queue& queue) {
+Operation read_paged_attention(Step& step) {
   constexpr int kLongestContext = 1 << 30;
   AttentionParams p = {};
   p.head_dim = read_head_dim(step);
@@ -50,7 +50,8 @@ void run_paged_attention(Step& step, Queue& queue) {
     p.partials =
         step.array<float>("partials", {.count = p.slots * slot, .types = {Buffer::kF32}, .vector = 4});
   }
-  paged_attention(queue, p);
+  return {.launch = [=](Queue& queue) { paged_attention(queue, p); },
+          .draft = [=](const Gpu&) { return resident::draft_attention(p); }};
 }
 
 }  // namespace jax_nvfp4

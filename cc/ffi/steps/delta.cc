@@ -32,7 +32,7 @@ void read_projections(Step& step, delta::Params& p) {
 
 }  // namespace
 
-void run_gated_delta_rule(Step& step, Queue& queue) {
+Operation read_gated_delta_rule(Step& step) {
   constexpr int kMostHeads = 1 << 12;
   delta::Params p = {};
   const int key_heads = step.integer("key_heads", 1, kMostHeads);
@@ -69,8 +69,8 @@ void run_gated_delta_rule(Step& step, Queue& queue) {
                              {.count = count, .types = {Buffer::kF32}, .vector = 4, .optional = optional});
   };
   const auto in_place = [&](const char* name, const char* result, int64_t count) {
-    float* const data = float32(name, count);
-    step.require(float32(result, count) == data, "the state's results must be the same memory as the state");
+    float* const data = float32(result, count);
+    step.updates(name, result);
     return data;
   };
   const int64_t capacity = step.rows("history", kTaps * channels, INT32_MAX);
@@ -83,7 +83,8 @@ void run_gated_delta_rule(Step& step, Queue& queue) {
   p.mixed = float32("mixed", tokens * channels, /*optional=*/is_decode);
   p.gates = reinterpret_cast<delta::Gates*>(float32("gates", tokens * value_heads * kGateFloats, is_decode));
   p.carried = float32("carried", sequences * (kTaps - 1) * channels, is_decode);
-  delta::gated_delta_rule(queue, p);
+  return {.launch = [=](Queue& queue) { delta::gated_delta_rule(queue, p); },
+          .draft = [=](const Gpu&) { return resident::draft_delta_rule(p); }};
 }
 
 }  // namespace jax_nvfp4

@@ -8,22 +8,24 @@
 
 namespace jax_nvfp4 {
 
-void run_route(Step& step, Queue& queue) {
+Operation read_route(Step& step) {
   const int shared = step.integer("shared", 0, 1 << 29),
             experts = step.integer("experts", shared ? 0 : 1, 1 << 30);
   const int top_k = step.integer("top_k", experts ? 1 : 0, experts);
   const int64_t rows = step.rows("logits", experts + shared, 1 << 30), slots = rows * (top_k + shared);
-  route(queue, {.logits = step.floats("logits", {.count = rows * (experts + shared)}),
-                .ids = step.array<int32_t>("ids", {.count = slots, .types = {Buffer::kI32}}),
-                .gates = step.array<float>("gates", {.count = slots, .types = {Buffer::kF32}}),
-                .rows = int(rows),
-                .experts = experts,
-                .top_k = top_k,
-                .shared = shared,
-                .normalize = step.flag("normalize")});
+  const RouteParams p = {.logits = step.floats("logits", {.count = rows * (experts + shared)}),
+                         .ids = step.array<int32_t>("ids", {.count = slots, .types = {Buffer::kI32}}),
+                         .gates = step.array<float>("gates", {.count = slots, .types = {Buffer::kF32}}),
+                         .rows = int(rows),
+                         .experts = experts,
+                         .top_k = top_k,
+                         .shared = shared,
+                         .normalize = step.flag("normalize")};
+  return {.launch = [=](Queue& queue) { route(queue, p); },
+          .draft = [=](const Gpu&) { return resident::draft_route(p); }};
 }
 
-void run_expert_matmul(Step& step, Queue& queue) {
+Operation read_expert_matmul(Step& step) {
   // The routing.
   const int experts = step.integer("experts", 1, experts::kMostExperts), top_k = step.integer("top_k");
   const int64_t tokens = step.rows("ids", top_k, experts::kMostSlots / top_k), slots = tokens * top_k;
@@ -61,7 +63,8 @@ void run_expert_matmul(Step& step, Queue& queue) {
     call.products =
         step.array<float>("products", {.count = slots * results, .types = {Buffer::kF32}, .vector = 4});
   }
-  experts::expert_matmul(queue, format, call);
+  return {.launch = [=, &format](Queue& queue) { experts::expert_matmul(queue, format, call); },
+          .draft = [=, &format](const Gpu& gpu) { return resident::draft_expert_matmul(gpu, format, call); }};
 }
 
 }  // namespace jax_nvfp4

@@ -7,7 +7,7 @@
 
 namespace jax_nvfp4 {
 
-void run_nvfp4_gemv(Step& step, Queue& queue) {
+Operation read_nvfp4_gemv(Step& step) {
   GemvParams p = {};
   p.m = step.integer("m", 0, 1 << 30);
   p.blocks = step.integer("blocks", 1, 1 << 24);
@@ -29,11 +29,11 @@ void run_nvfp4_gemv(Step& step, Queue& queue) {
   p.out = step.floats("out", {.count = batches * p.m});
 
   const int64_t scales = step.buffer("scale").count;
-  if (batches == 0) return;
+  if (batches == 0) return {.launch = [](Queue&) {}};
   p.scale_batches = batches / std::clamp<int64_t>(scales, 1, batches);
   p.scale =
       step.array<float>("scale", {.count = ceil_div(batches, p.scale_batches), .types = {Buffer::kF32}});
-  gemv(queue, p);
+  return {.launch = [=](Queue& queue) { gemv(queue, p); }};
 }
 
 }  // namespace jax_nvfp4

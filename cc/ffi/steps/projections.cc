@@ -53,9 +53,7 @@ Heads read_heads(Step& step, int64_t rows) {
           step.floats(name + "_norm", {.count = heads.head_dim, .vector = 4, .optional = true});
       heads.gain[projection] = gain ? gain : kUnitGains;
     }
-    if (projection != kQuery && step.buffer(name).data != heads.out[projection].data) {
-      step.fail(name + "_out must be the same memory as " + name + ", since the cache is updated in place");
-    }
+    if (projection != kQuery) step.updates(name, name + "_out");
   }
   return heads;
 }
@@ -103,7 +101,7 @@ void read_head_weights(Step& step, const Variant& variant, int k, Heads& heads) 
 
 }  // namespace
 
-void run_matmul(Step& step, Queue& queue) {
+Operation read_matmul(Step& step) {
   int64_t rows;
   MatmulParams p = read_activations(step, step.integer("n", 1, kLargestSide), rows);
   const Format& format = find_format(step.text("format"));
@@ -117,18 +115,25 @@ void run_matmul(Step& step, Queue& queue) {
   p.out = step.floats("out", {.count = count, .vector = vector});
   p.residual = step.array<void>(
       "residual", {.count = count, .types = {step.buffer("out").type}, .vector = vector, .optional = true});
-  matmul(queue, format, rows, p, read_scratch(step, variant, p, rows));
+  const Scratch scratch = read_scratch(step, variant, p, rows);
+  return {.launch = [=, &format](Queue& queue) { matmul(queue, format, rows, p, scratch); },
+          .draft =
+              [=, &format](const Gpu& gpu) { return resident::draft_matmul(gpu, format, rows, p, scratch); }};
 }
 
-void run_fused_qkv(Step& step, Queue& queue) {
+Operation read_fused_qkv(Step& step) {
   const int64_t rows = step.rows("slots", 1);
   Heads heads = read_heads(step, rows);
   const int angles = read_rope(step, rows, heads);
   const bool are_plain = are_plain_heads(heads.head_dim, angles);
   if (!step.has_buffer("x")) {
     const Projected projected = read_projected(step, heads, rows);
-    return are_plain ? finish_heads(queue, rows, projected, heads)
-                     : finish_any_heads(queue, rows, projected, heads, angles);
+    const auto launch = [=](Queue& queue) {
+      if (!are_plain) return finish_any_heads(queue, rows, projected, heads, angles);
+      finish_heads(queue, rows, projected, heads);
+    };
+    return {.launch = launch,
+            .draft = [=](const Gpu&) { return resident::draft_heads(rows, projected, heads, angles); }};
   }
 
   int64_t x_rows;
@@ -142,8 +147,14 @@ void run_fused_qkv(Step& step, Queue& queue) {
   scratch.projected = step.array<float>(
       "projected",
       {.count = std::min<int64_t>(rows, kProjectedRows) * p.n, .types = {Buffer::kF32}, .vector = 4});
-  if (!are_plain) return project_any_heads(queue, format, rows, p, heads, angles, scratch);
-  fused_qkv(queue, format, rows, p, heads, scratch);
+  const auto launch = [=, &format](Queue& queue) {
+    if (!are_plain) return project_any_heads(queue, format, rows, p, heads, angles, scratch);
+    fused_qkv(queue, format, rows, p, heads, scratch);
+  };
+  const auto draft = [=, &format](const Gpu& gpu) {
+    return resident::draft_fused_qkv(gpu, format, rows, p, heads, angles, scratch);
+  };
+  return {.launch = launch, .draft = draft};
 }
 
 }  // namespace jax_nvfp4

@@ -182,7 +182,7 @@ __device__ __forceinline__ void normalize_activations(const Pipeline& pipeline) 
   const MatmulParams& p = pipeline.p;
   float* const piece_sums = &ptx::shared_as<float>(pipeline.barriers + pipeline.offset_to(0) + kBarrierBytes);
   normalize_row(p.x, p.norm, p.k, piece_sums, pipeline.warp, pipeline.consumer_threads() / 32, destination,
-                [&] { pipeline.sync_consumers(); });
+                WholeCta{}, [&] { pipeline.sync_consumers(); });
   ptx::fence_proxy_async();
   pipeline.sync_consumers();
 }

@@ -1,4 +1,3 @@
-#include "formats/floats.cuh"
 #include "matmul/instantiate.cuh"
 
 namespace jax_nvfp4 {

@@ -1,4 +1,3 @@
-#include "formats/fp4.cuh"
 #include "matmul/instantiate.cuh"
 
 namespace jax_nvfp4 {

@@ -1,10 +1,6 @@
-#include "formats/q2_k.cuh"
 #include "matmul/instantiate.cuh"
 
 namespace jax_nvfp4 {
-
-using RoundedQ3K = QuarteredIntegers<Linear<3>, Factors<16>>;
-using ExactQ3K = ExactIntegers<Linear<3>, Factors<16>>;
 
 std::vector<Format> nonlinear_formats() {
   return {

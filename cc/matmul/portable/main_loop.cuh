@@ -1,4 +1,4 @@
-// The main loop's body in both `mma.sync` kernels: a warp's products over one chunk.
+// The main loop's body in all `mma.sync` kernels: a warp's products over one chunk.
 #pragma once
 
 #include "matmul/epilogue.cuh"
@@ -26,24 +26,19 @@ constexpr int steps_per_read(FormatTraits format, int tiles) {
   return tiles * 2 * format.code_bits < kMostCodeWords || tiles == 1 ? kSteps : kSteps / 2;
 }
 
-// Adds the chunk's products to `sums`. `weights` is the shared address of the warp's tiles, and `lane_row(f)`
-// of the row at which the lane points `ldmatrix` for fragment f. `meanwhile(step)` runs before each step's
-// MMAs, which is how a kernel spreads its copies among them.
-template <class Format, int Tiles, int Fragments, class LaneRow, class Meanwhile>
-__device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t weights,
+// Adds a chunk's products to `sums`. `load(step)` must leave that step's weights in `packed`. `lane_row(f)`
+// is the shared address of the row at which the lane points `ldmatrix` for fragment f. `meanwhile(step)` runs
+// before each step's MMAs, which is how a kernel spreads its copies among them.
+template <class Format, int Tiles, int Fragments, class Load, class LaneRow, class Meanwhile>
+__device__ __forceinline__ void multiply_steps(FragC (&sums)[Tiles][Fragments],
+                                               const typename Format::Tile (&packed)[Tiles], Load load,
                                                LaneRow lane_row, Meanwhile meanwhile) {
   constexpr int kTerms = Format::kWeightTerms, kScaleSteps = Format::kScaleSteps;
-  constexpr int kReadSteps = steps_per_read(kTraitsOf<Format>, Tiles);
-  typename Format::Tile packed[Tiles];
   uint32_t b[Fragments][4];                       // two steps' worth
   FragC unscaled[Tiles][kTerms][Fragments] = {};  // for a format that scales sums
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    // The compiler drops the part of a read that is not used before the next.
-#pragma unroll
-    for (int t = 0; t < Tiles && step % kReadSteps == 0; ++t) {
-      packed[t].load(ptx::shared_pointer(weights + t * Format::Tile::kBytes), threadIdx.x);
-    }
+    load(step);
 #pragma unroll
     for (int f = 0; f < Fragments && step % 2 == 0; ++f) ptx::ldmatrix(b[f], lane_row(f) + 32 * step);
     meanwhile(step);
@@ -73,6 +68,22 @@ __device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], 
       }
     }
   }
+}
+
+// The same, where `weights` is the shared address of the warp's tiles.
+template <class Format, int Tiles, int Fragments, class LaneRow, class Meanwhile>
+__device__ __forceinline__ void multiply_chunk(FragC (&sums)[Tiles][Fragments], uint32_t weights,
+                                               LaneRow lane_row, Meanwhile meanwhile) {
+  constexpr int kReadSteps = steps_per_read(kTraitsOf<Format>, Tiles);
+  typename Format::Tile packed[Tiles];
+  const auto load = [&](int step) {
+  // The compiler drops the part of a read that is not used before the next.
+#pragma unroll
+    for (int t = 0; t < Tiles && step % kReadSteps == 0; ++t) {
+      packed[t].load(ptx::shared_pointer(weights + t * Format::Tile::kBytes), threadIdx.x);
+    }
+  };
+  multiply_steps<Format>(sums, packed, load, lane_row, meanwhile);
 }
 
 }  // namespace jax_nvfp4
