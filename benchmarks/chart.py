@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""The README's charts."""
 
 import math
 from pathlib import Path
@@ -34,4 +34,28 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.axes[0].set_ylabel("floor / time, % (higher is faster)")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"NVFP4 weights times bf16 activations, {results['card']}")
+    figure.savefig(path, dpi=110)
+
+
+def draw_steps(results: dict[str, Any], path: Path) -> None:
+    """The share of the card's bandwidth that each model's decode step uses, by its number of sequences."""
+    from matplotlib.figure import Figure
+
+    dense = results["model"]
+    models = {"qwen3-8b": {count: (dense["read_gb"][count], ms) for count, ms in dense["step_ms"].items()}}
+    for name, steps in results["expert-steps"]["models"].items():
+        models[name] = {count: (step["read_gb"], step["step_ms"]) for count, step in steps.items()}
+    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for i, (count, colour) in enumerate(zip(dense["step_ms"], ("#1f6fd0", "#6ea6e6", "#b9d4f3"), strict=True)):
+        steps = [own[count] for own in models.values()]
+        shares = [100 * gb / ms / results["read_tb_s"] for gb, ms in steps]
+        label = f"{count} sequence{'s' * (count != '1')}"
+        bars = axes.bar([j + 0.27 * (i - 1) for j in range(len(steps))], shares, 0.27, label=label, color=colour)
+        axes.bar_label(bars, [f"{ms:.2f} ms" for _, ms in steps], fontsize=8)
+    axes.set_xticks(range(len(models)), list(models))
+    axes.set(ylabel="share of bandwidth, %", ylim=(0, 100))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"A decode step with 1,024 tokens of context, {results['card']}")
     figure.savefig(path, dpi=110)

@@ -1,7 +1,6 @@
 """Times the decode steps of four mixtures of experts, with random weights, beside their floors."""
 
 import argparse
-import dataclasses
 import json
 import sys
 import time
@@ -12,19 +11,18 @@ from unittest import mock
 
 import jax
 import numpy as np
+from floors import step_bytes
 from model import BATCHES, kernel_us, mid_decode
 from model_files import GEMMA4_26B, GPT_OSS_20B, QWEN3_6_35B, QWEN3_30B, Shape
 from random_models import Formats, random_model
 from with_jax import read_rate
 
 import jax_nvfp4
-from jax_nvfp4 import DeltaState, QuantizedWeight, models
+from jax_nvfp4 import DeltaState, models
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._engine import programs
 from jax_nvfp4.models._engine.loop import GPU_STEPS, Loop
 from jax_nvfp4.models._engine.request import Request
-from jax_nvfp4.models._mixers import DELTA_HEAD_DIM, DELTA_TAPS
-from jax_nvfp4.models._weights import Attention, DeltaNet, Mlp
 
 # The last two have the formats of NVIDIA's checkpoints.
 MODELS = {
@@ -33,7 +31,6 @@ MODELS = {
     "gemma4-26b": (GEMMA4_26B, Formats(experts="nvfp4", linears="bf16", embedding="bf16", head=None)),
     "qwen3.6-35b": (QWEN3_6_35B, Formats(experts="nvfp4", linears="fp8", embedding="bf16", head="nvfp4")),
 }
-BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "MXFP4": 17 / 32, "fp8": 1, "bf16": 2}  # in a file
 
 
 @jax.jit
@@ -79,46 +76,6 @@ def chosen_experts(model: models.Model, shape: Shape, sequences: int, tokens: li
     if jax.default_backend() == "gpu" and [request.tokens for request in requests] != tokens:
         raise RuntimeError("the steps gave other tokens when they were taken again")
     return np.reshape(chosen, (shape.steps, shape.layers, sequences, shape.top_k))
-
-
-def _file_bytes(tree: Any) -> float:
-    """Without the padding and the global scales."""
-    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantizedWeight))
-    return sum(
-        np.prod(part.shape) * (BYTES_PER_WEIGHT[part.format] if isinstance(part, QuantizedWeight) else part.itemsize)
-        for part in parts
-    )
-
-
-def _mixer_bytes(model: models.Model, mixer: Attention | DeltaNet, sequences: int, context: float) -> float:
-    if isinstance(mixer, DeltaNet):
-        # The matrices are read and written. Of the convolution's inputs, three are read and one is written.
-        state = 2 * mixer.heads.value_heads * DELTA_HEAD_DIM**2 + DELTA_TAPS * len(mixer.conv)
-        return _file_bytes(mixer) + sequences * 4 * state
-    heads = mixer.heads
-    features = heads.kv_heads * heads.head_dim
-    cache = sequences * min(context, heads.window or context) * 2 * features * model._network.kv_dtype.itemsize
-    copy_of_k = _file_bytes(mixer.qkv) * features / mixer.qkv.shape[1] if heads.v_from_k else 0  # which no file has
-    return _file_bytes(mixer) - copy_of_k + cache
-
-
-def _mlp_bytes(mlp: Mlp, distinct: float) -> float:
-    if mlp.router is None:
-        return _file_bytes(mlp)
-    always = _file_bytes(dataclasses.replace(mlp, gate_up=None, gate_up_bias=None, down=None, down_bias=None))
-    return always + (_file_bytes(mlp) - always) * (distinct + mlp.router.shared) / mlp.down.shape[0]
-
-
-def step_bytes(model: models.Model, shape: Shape, sequences: int, distinct: float, context: float) -> float:
-    """What a step must move, with `distinct` routed experts in each layer and `context` tokens in each sequence."""
-    weights = model._network.weights.tree()
-    total = _file_bytes((weights.norm, weights.head)) + _file_bytes(weights.embedding) * sequences / shape.vocabulary
-    for layer in weights.layers:
-        total += _file_bytes(layer._replace(mixer=None, mlps=None)) + _mixer_bytes(
-            model, layer.mixer, sequences, context
-        )
-        total += sum(_mlp_bytes(mlp, distinct) for mlp in layer.mlps)
-    return total
 
 
 def measure_steps(model: models.Model, shape: Shape, sequences: int, bytes_per_us: float) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import gc
 import json
 import re
 import statistics
@@ -19,9 +20,11 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from floors import step_bytes
 from model_files import QWEN3_8B, Shape, write_checkpoint
 
 from jax_nvfp4 import models
+from jax_nvfp4._base import extension
 from jax_nvfp4.models import _decoder
 from jax_nvfp4.models._engine import generate, programs
 from jax_nvfp4.models._engine.engine import new_request
@@ -31,8 +34,9 @@ from jax_nvfp4.models._engine.settings import Settings
 
 PARTS = ("decode", "prefill", "memory", "kernels", "bf16")
 BATCHES = (1, 8, 64)
-# A layer's products, in order: without experts, with them, and with experts that take kernels of their own.
-ROLES = (("qkv", "o", "gate_up", "down"), ("qkv", "o", "router", "gate_up", "down"), ("qkv", "o", "router"))
+# A layer's products, in order: without experts, with them, with experts that take kernels of their own, and with the
+# resident kernel.
+ROLES = (("qkv", "o", "gate_up", "down"), ("qkv", "o", "router", "gate_up", "down"), ("qkv", "o", "router"), ())
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -67,6 +71,10 @@ def step_ms(model: models.Model, shape: Shape, sequences: int, **settings: Any) 
     model.generate(prompts(shape, sequences), shape.steps, **settings, on_token=arrived)
     steady = arrivals[GPU_STEPS:]
     return (steady[-1] - steady[0]) / (len(steady) - 1) * 1e3
+
+
+def read_gb(model: models.Model, shape: Shape, sequences: int) -> float:
+    return float(step_bytes(model, shape, sequences, distinct=0, context=shape.context + shape.steps / 2)) / 1e9
 
 
 def prefill_ms(model: models.Model, shape: Shape) -> float:
@@ -104,6 +112,7 @@ def compile_seconds(model: models.Model, shape: Shape) -> float:
 
 def memory_ratio(model: models.Model, shape: Shape, sequences: int, others: int) -> float:
     """All that is allocated between steps, plus a step's temporaries, over the weights and the cache."""
+    gc.collect()  # earlier loops of `mid_decode` are in reference cycles, with their caches
     loop, _ = mid_decode(model, shape, sequences)
     needed = sum(leaf.nbytes for leaf in jax.tree.leaves((model._network.weights, loop.runner.cache)))
     loop.step()  # the first goes alone
@@ -117,6 +126,26 @@ def allocated() -> int:
     return counters["bytes_in_use"] if counters else sum(array.nbytes for array in jax.live_arrays())
 
 
+@contextlib.contextmanager
+def stage_times() -> Iterator[dict[str, int]]:
+    """Gets the nanoseconds of the resident kernel's last launch by stage, each from the barrier before to its own."""
+    times: dict[str, int] = collections.defaultdict(int)
+    if jax.default_backend() != "gpu":
+        yield times
+        return
+    native = extension.load()
+    trace = jax.block_until_ready(jnp.zeros(native.TRACE_WORDS, jnp.uint32))
+    native.trace_stages_into(trace.unsafe_buffer_pointer())
+    try:
+        yield times
+    finally:
+        native.trace_stages_into(0)
+    words = np.asarray(trace)
+    stages = words[1:].reshape(-1, 4)[: words[0]]
+    for nanoseconds, (_, kind, n, k) in zip(np.diff(stages[:, 0]), stages[1:], strict=True):
+        times[f"{n} x {k}" if n else native.STAGE_KINDS[kind]] += int(nanoseconds)
+
+
 def kernel_us(model: models.Model, shape: Shape, sequences: int) -> dict[str, float]:
     """A step's microseconds by kernel. Kernels overlap, so each answers for the time since the last one ended.
 
@@ -127,7 +156,7 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int) -> dict[str, fl
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
+        with stage_times() as stages, jax.profiler.trace(folder, profiler_options=options):
             steps = loop.dispatch().pace.rounds
             jax.block_until_ready(loop.runner.cache)
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
@@ -149,6 +178,8 @@ def kernel_us(model: models.Model, shape: Shape, sequences: int) -> dict[str, fl
     for (end, start, _), name in zip(events, names, strict=True):
         totals[name] += end - max(start, before)
         before = end
+    resident = totals.pop("resident_kernel", 0)
+    totals |= {f"{name} (resident_kernel)": resident * own / sum(stages.values()) for name, own in stages.items()}
     return {name: round(total / steps / 1e3, 1) for name, total in sorted(totals.items(), key=lambda item: -item[1])}
 
 
@@ -267,7 +298,7 @@ def measure(parts: Sequence[str] = PARTS, batches: Sequence[int] = BATCHES, shap
         record("compile_s", compile_seconds, model, shape)
         if "decode" in parts:
             record_each("step_ms", step_ms, model)
-
+            record_each("read_gb", read_gb, model)
         if "prefill" in parts:
             record("prefill_ms", prefill_ms, model, shape)
         if "memory" in parts:

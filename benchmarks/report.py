@@ -245,6 +245,7 @@ def _model(figures: dict[str, Any]) -> Iterator[str]:
     ]
     yield _table(["", "Ours"], others)
     yield "A step's microseconds under the profiler. Kernels overlap, so each has the time since the last one ended."
+    yield "The resident kernel's time is shared out among its stages, whose products go by N x K."
     profiles = figures["kernel_us"]
     names = dict.fromkeys(name for profile in profiles.values() for name in profile)
     yield _table(

@@ -1,4 +1,4 @@
-"""Times jax_nvfp4 beside the floor and its peers, prints the tables, and saves them with the README's chart."""
+"""Times jax_nvfp4 beside the floor and its peers, prints the tables, and saves them with the README's charts."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ import jax
 import report
 import with_jax
 from cells import MLP_TOKENS, PORTABLE, SUITES, Cell, cells
-from chart import draw
+from chart import draw, draw_steps
 from method import Program
 from report import Row
 from with_jax import compile_program, forget_lowerings
@@ -230,6 +230,11 @@ def write_report(folder: Path) -> None:
     print(text)
     (folder / "README.md").write_text(text)
     draw(cards[0], folder / "nvfp4.png")
+    with_steps = [card for card in cards if {"model", "expert-steps"} <= card.keys()]
+    if with_steps := [
+        card for card in with_steps if not card["model"]["errors"] and not card["expert-steps"]["errors"]
+    ]:
+        draw_steps(with_steps[0], folder / "steps.png")
 
 
 def main(arguments: list[str] | None = None) -> None:
