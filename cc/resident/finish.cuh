@@ -13,9 +13,8 @@ __device__ __forceinline__ FragC* unit_sums(int unit) {
   return reinterpret_cast<FragC*>(control().sums[unit]);
 }
 
-__device__ __forceinline__ int first_finisher() {
-  return 32 * (kConsumers - 1 - threadIdx.y);
-}  // of the warp
+// The index, among the threads that finish, of this warp's first lane.
+__device__ __forceinline__ int first_finisher() { return 32 * (kConsumers - 1 - threadIdx.y); }
 
 // A group's parts are segments. The threads go through pairs of outputs, then groups, then pairs of rows.
 static __device__ __noinline__ void finish_dense(int index, int batch_index) {
