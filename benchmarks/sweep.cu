@@ -308,12 +308,12 @@ class Sweep {
 
     const int calls = std::max<int>(3, copies_ / ceil_div(c_.rows, 128));
     const float time = options_.timed ? microseconds(stream_, calls, call) : 0;
-    std::printf("%s,%s,%d,%d,%d,%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n",
+    std::printf("%s,%s,%d,%d,%d,%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%08x,%.2f\n",
                 c_.format.c_str(), c_.dtype_name.c_str(), c_.n, c_.k, c_.rows, c_.mode.c_str(),
                 kKernelNames[static_cast<int>(plan.kernel)], plan.segments, plan.tile_m, plan.consumers_n,
                 plan.consumers_k, plan.cluster_n, plan.cluster_k, plan.clusters_n, plan.stages,
-                plan.makes_terms, plan.warp_tiles, plan.total_in_registers, shared_bytes(problem, plan),
-                is_chosen, right, hash, time);
+                plan.makes_terms, plan.sums_in_ring, plan.warp_tiles, plan.total_in_registers,
+                shared_bytes(problem, plan), is_chosen, right, hash, time);
     std::fflush(stdout);
     return right;
   }
@@ -356,7 +356,7 @@ int main(int argc, char** argv) try {
   std::puts(
       "format,dtype,n,k,rows,mode,kernel,segments,tile_m,consumers_n,consumers_k,cluster_n,cluster_k,"
       "clusters_n,"
-      "stages,makes_terms,warp_tiles,total_in_registers,shared,chosen,right,hash,us");
+      "stages,makes_terms,sums_in_ring,warp_tiles,total_in_registers,shared,chosen,right,hash,us");
   int wrong = 0;
   for (std::string line; std::getline(std::cin, line);) wrong += Sweep(Case(line), options, stream).run();
   if (wrong) std::fprintf(stderr, "%d plans gave a wrong result\n", wrong);

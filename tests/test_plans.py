@@ -101,6 +101,7 @@ def test_the_invariance_tests_cross_every_kernel_on_hopper():
     assert {plan["kernel"] for plan in plans} == {"warp", "warpgroup", "wide"}
     assert any(plan["kernel"] == "wide" and plan["segments"] > 2 for plan in plans)
     assert any(1 < plan["consumers_k"] < plan["segments"] for plan in plans)
+    assert any(plan["sums_in_ring"] for plan in plans)
 
 
 @pytest.mark.parametrize("gpu", ["A100", "GB10"])

@@ -98,6 +98,7 @@ nb::object describe_plan(std::string_view format, std::string_view dtype, int ro
   result["warp_tiles"] = plan->warp_tiles;
   result["total_in_registers"] = plan->total_in_registers;
   result["stages"] = plan->stages;
+  result["sums_in_ring"] = plan->sums_in_ring;
   result["halved"] = scheduler.first_halved_item < scheduler.items;
   result["normalizes"] = activation_source(problem, *plan) == ActivationSource::kNormalized;
   result["threads"] = threads(*plan);

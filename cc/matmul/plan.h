@@ -69,6 +69,7 @@ struct Plan {
   int warp_tiles = 0;   // weight tiles of one warp, in the `mma.sync` kernels
   bool total_in_registers = false;  // whether the multistage kernel keeps its running total there
   bool makes_terms = false;         // whether the warpgroup kernel splits the activations into terms itself
+  bool sums_in_ring = false;        // whether its reduction reuses the pipelines' memory, after a barrier
 
   constexpr int cluster() const { return cluster_n * cluster_k; }
 };

@@ -32,11 +32,12 @@ constexpr double kPerFirstKilobyte = 7.02;  // of the first loads, which delay e
 constexpr double kPerEarlyStage = 223;      // of weights that are loaded before the activations' terms
 constexpr double kCluster = 174;
 constexpr double kPerClusterCta = 33.7;
-constexpr double kStore = 7.24;     // a block's row
-constexpr double kReduce = 6.62;    // the same, for each segment
-constexpr double kSend = 8.33;      // and more in a cluster
-constexpr double kHeads = 751;      // `fused_qkv`'s epilogue
-constexpr double kExposed = 0.751;  // the share of all this that another CTA on the SM does not hide
+constexpr double kStore = 7.24;       // a block's row
+constexpr double kReduce = 6.62;      // the same, for each segment
+constexpr double kSend = 8.33;        // and more in a cluster
+constexpr double kHeads = 751;        // `fused_qkv`'s epilogue
+constexpr double kRingBarrier = 400;  // before sums go into the ring
+constexpr double kExposed = 0.751;    // the share of all this that another CTA on the SM does not hide
 
 // Splitting a chunk's activations into terms, in a producer.
 constexpr double kTerms = 203;
@@ -111,14 +112,16 @@ double warpgroup_nanoseconds(const Problem& problem, const Plan& plan, const Gpu
   const double held_stages = warpgroup::releases_eagerly(format, plan.tile_m) ? 0 : kHeldStages;
   const double late_chunks = chunks * waves * kLateChunk / (plan.stages - held_stages);
 
-  // A CTA's start and end.
-  const double first_kilobytes = resident * plan.stages * plan.consumers_k * blocks * block_kilobytes;
+  // A CTA's start and end. A weight of one block, such as an adapter's first, keeps too few SMs busy for
+  // their first loads to delay each other.
+  const double first_kilobytes =
+      problem.blocks() == 1 ? 0 : resident * plan.stages * plan.consumers_k * blocks * block_kilobytes;
   const bool clustered = plan.cluster() > 1;
   const double finish_row = plan.segments == 1 ? kStore : plan.consumers_k * (kReduce + clustered * kSend);
   const double ends = kPerCta + plan.consumers_k * blocks * kPerWarpgroup +
                       first_kilobytes * kPerFirstKilobyte + problem.two_terms * plan.stages * kPerEarlyStage +
                       clustered * (kCluster + plan.cluster() * kPerClusterCta) + rows * blocks * finish_row +
-                      (problem.head_dim > 0) * kHeads;
+                      (problem.head_dim > 0) * kHeads + plan.sums_in_ring * kRingBarrier;
   const double exposed_ends = resident == 1 ? ctas : 1 + (ctas - 1) * kExposed / resident;
 
   const double terms_launch = problem.two_terms && !plan.makes_terms ? kTermsLaunch : 0;

@@ -65,6 +65,9 @@ __device__ __forceinline__ void consume(const Pipeline& pipeline, const MaybeHea
   if constexpr (kPreparesReduction) reduction.prepare();
   multiply_segment<Format, kOptions>(cursor, pipeline.chunks, sums);
   ptx::keep_alive(prefetched);
+  if constexpr (kTileM >= kLeastTileMForSumsInRing) {
+    if (pipeline.layout.sums_in_ring) pipeline.wait_for_all_main_loops();
+  }
   reduction.template finish<kPreparesReduction>(sums);
   flush_writes(pdl);
 }

@@ -5,6 +5,8 @@
 //
 //   activations [slots] | weights [stages][consumers_n] | reduction buffer | mbarriers | the norm's sums
 //
+// With `sums_in_ring`, the reduction buffer lies over the ring, which leaves room for a deeper one.
+//
 // There is a slot of activations for each stage; or, where the kernel normalizes them, for each chunk of the
 // segment. A slot is two TMA boxes of 64 inputs, with the 128-byte swizzle.
 #pragma once
@@ -46,8 +48,8 @@ struct Pipeline {
   // Shared addresses.
   const uint32_t activations = shared + index * layout.pipeline_bytes;
   const uint32_t weights = activations + layout.activation_slots * kSlotBytes;
-  const uint32_t reduction = weights + layout.stages * layout.weight_stage_bytes;
-  const uint32_t barriers = reduction + layout.reduction_bytes;
+  const uint32_t reduction = activations + layout.reduction_offset;
+  const uint32_t barriers = activations + layout.barriers_offset;
 
   __device__ uint32_t full(int stage) const { return barriers + 8 * stage; }
   __device__ uint32_t empty(int stage) const { return barriers + 8 * (kMaxBarrierPairs + stage); }
@@ -67,6 +69,13 @@ struct Pipeline {
   // In all of the CTA's pipelines, but without the consumers that have no block.
   __device__ int consumer_threads() const { return 128 * tile.strips * layout.pipelines.value; }
   __device__ void sync_consumers() const { ptx::sync_named(consumer_threads()); }
+
+  // For consumers. After this, no ring of the cluster is read or filled any more.
+  __device__ __forceinline__ void wait_for_all_main_loops() const {
+    if (!is_clustered()) return sync_consumers();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
 
   // Every warp calls this once, after initializing the mbarriers that are its to initialize.
   __device__ __forceinline__ void barriers_ready() const {

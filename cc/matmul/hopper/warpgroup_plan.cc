@@ -25,6 +25,20 @@ int reduction_bytes(const Problem& problem, const Plan& plan) {
   return plan.segments == 1 ? 0 : round_up(fragments, plan.segments) * kFragmentBytes;
 }
 
+int ring_bytes(const Problem& problem, const Plan& plan) {
+  return activation_slots(problem, plan) * plan.tile_m * kChunkRowBytes +
+         plan.stages * weight_stage_bytes(problem, plan);
+}
+
+int reduction_offset(const Problem& problem, const Plan& plan) {
+  return plan.sums_in_ring ? 0 : ring_bytes(problem, plan);
+}
+
+int barriers_offset(const Problem& problem, const Plan& plan) {
+  return std::max(ring_bytes(problem, plan),
+                  reduction_offset(problem, plan) + reduction_bytes(problem, plan));
+}
+
 // Two ways to cut N: into the fewest clusters, or into as many as fill the last wave, some a block short.
 std::set<int> clusters_along_n(const Problem& problem, const Gpu& gpu, const Plan& plan) {
   if (problem.head_dim) return {problem.n / problem.head_dim};
@@ -43,18 +57,18 @@ std::set<int> stage_counts(const Problem& problem, int segments) {
   return {2, std::min(deepest, 3), std::min(deepest, 4), deepest};
 }
 
-// Adds the plans that differ from `plan` in its last three fields.
+// Adds the plans that differ from `plan` in `clusters_n`, `stages` and the flags.
 void add_variations(const Problem& problem, const Gpu& gpu, Plan plan, std::vector<Plan>& all) {
   const bool can_make_terms =
       problem.two_terms && has_one_row_tile(problem, plan.tile_m) && plan.tile_m <= kMostRowsForTerms;
+  const bool can_sum_in_ring = plan.tile_m >= kLeastTileMForSumsInRing && reduction_bytes(problem, plan) > 0;
   for (int clusters_n : clusters_along_n(problem, gpu, plan)) {
     for (int stages : stage_counts(problem, plan.segments)) {
       plan.clusters_n = clusters_n;
       plan.stages = stages;
       all.push_back(plan);
-      if (!can_make_terms) continue;
-      all.push_back(plan);
-      all.back().makes_terms = true;
+      if (can_make_terms) all.emplace_back(plan).makes_terms = true;
+      if (can_sum_in_ring) all.emplace_back(plan).sums_in_ring = true;
     }
   }
 }
@@ -65,10 +79,7 @@ int threads(const Plan& plan) { return plan.consumers_k * (128 * plan.consumers_
 
 int pipeline_bytes(const Problem& problem, const Plan& plan) {
   constexpr int kNormBytes = 4 * kLongestFusedNorm / kNormPiece;
-  const int activations = activation_slots(problem, plan) * plan.tile_m * kChunkRowBytes;
-  const int weights = plan.stages * weight_stage_bytes(problem, plan);
-  return round_up(activations + weights + reduction_bytes(problem, plan) + kBarrierBytes + kNormBytes,
-                  kSwizzleBytes);
+  return round_up(barriers_offset(problem, plan) + kBarrierBytes + kNormBytes, kSwizzleBytes);
 }
 
 Layout make_layout(const Problem& problem, const Plan& plan) {
@@ -84,8 +95,10 @@ Layout make_layout(const Problem& problem, const Plan& plan) {
           .first_producer_warp = 4 * plan.consumers_n * plan.consumers_k,
           .producers = producers(plan),
           .weight_stage_bytes = weight_stage_bytes(problem, plan),
-          .reduction_bytes = reduction_bytes(problem, plan),
-          .pipeline_bytes = pipeline_bytes(problem, plan)};
+          .pipeline_bytes = pipeline_bytes(problem, plan),
+          .reduction_offset = reduction_offset(problem, plan),
+          .barriers_offset = barriers_offset(problem, plan),
+          .sums_in_ring = plan.sums_in_ring};
 }
 
 std::vector<Plan> plans(const Problem& problem, const Gpu& gpu, int segments) {

@@ -13,6 +13,9 @@ constexpr int kMostRowsForTerms = 16;
 constexpr int kTileMForNorm = 8;
 constexpr int kLongestFusedNorm = 8192;
 
+// With fewer rows, the reduction buffer is too small to be worth a barrier.
+constexpr int kLeastTileMForSumsInRing = 32;
+
 // What the register file allows, beside the producers.
 constexpr int most_consumers(int tile_m) { return tile_m <= 80 ? 4 : 3; }
 
@@ -37,7 +40,9 @@ struct Layout {
   int stages;
   int activation_slots;  // chunks of activations that a pipeline holds
   int first_producer_warp, producers;
-  int weight_stage_bytes, reduction_bytes, pipeline_bytes;
+  int weight_stage_bytes, pipeline_bytes;
+  int reduction_offset, barriers_offset;  // in a pipeline
+  bool sums_in_ring;
 };
 
 Layout make_layout(const Problem& problem, const Plan& plan);
