@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from oracle import activations, bits, relative_error
 
-from jax_nvfp4 import PagedKVCache, paged_attention
+from jax_nvfp4 import PagedKVCache, chain, paged_attention, rms_norm
 from jax_nvfp4._ops import attention
 
 E4M3 = "float8_e4m3fn"
@@ -107,7 +107,7 @@ LONG_HEADS = [
     {"dtype": "bfloat16", "head_dim": 512, "group": 3, "page_size": 64, "q_dtype": "float32"},
     {"dtype": "float16", "head_dim": 512, "group": 20, "kv_heads": 1, "q_dtype": E4M3},
 ]
-MANY = 120  # repeats of a sequence, from which decode takes the streaming kernel even for a short window
+MANY = 300  # repeats of a sequence, from which decode takes the streaming kernel even for a short window
 
 
 def on_gpu(*values):
@@ -148,6 +148,24 @@ def test_decode_and_prefill_give_the_same_bits(kind, window):
         positions = rng.integers(0, 1100, (2, count), dtype="i4")
         got = context.run(positions, repeats, window=window)
         np.testing.assert_array_equal(bits(got), whole[[[0], [1]], positions])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [{}, KINDS[4], KINDS[5]], ids=str)
+def test_teams_that_share_a_cta_in_a_chain_change_no_bit(kind):
+    """The counts give a CTA one team to three, and then more spans than teams."""
+    context = Context((1100, 300, 1), **kind)
+    positions = context.last(1)
+
+    def attend(q, table, positions, cache):
+        return paged_attention(rms_norm(q), cache, table, positions)
+
+    arrays = (context.queries(positions), context.table, positions)
+    alone = bits(attend(*arrays, context.cache))
+    for count in (4, 19, 37, 50):
+        rows = np.arange(count) % 3
+        got = jax.jit(chain(attend))(*(array[rows] for array in arrays), context.cache)
+        np.testing.assert_array_equal(bits(got), alone[rows])
 
 
 @pytest.mark.gpu
@@ -232,7 +250,7 @@ def test_rounds_of_spans_change_no_bit(kind, window, monkeypatch):
 
     prefill = run(np.tile(positions, 12))
     assert np.isfinite(prefill).all()
-    for queries, repeats in ((slice(0, 6), 1), (slice(0, 1), 1), (slice(0, 6), 30), (slice(5, 6), 30)):
+    for queries, repeats in ((slice(0, 6), 1), (slice(0, 1), 1), (slice(0, 6), 90), (slice(5, 6), 90)):
         np.testing.assert_array_equal(bits(run(positions[:, queries], repeats)), bits(prefill[:, queries]))
 
 

@@ -80,6 +80,10 @@ __device__ __forceinline__ void move_nan_to_key(uint32_t key, uint32_t value) {
 template <class Layout, int Tokens, int Threads>
 class TokenCopier {
  public:
+  // `thread` is among the `Threads`.
+  __device__ explicit TokenCopier(uint32_t thread = threadIdx.x - Threads * Layout::part())
+      : token_(thread / Layout::kPieces * kOwnTokens), piece_(thread % Layout::kPieces) {}
+
   // Reads the page table for the tokens from `start`. It is apart from the copies so that it can run ahead.
   __device__ __forceinline__ void look_up(const Rows& rows, int start) {
     const AttentionParams& p = rows.p;
@@ -147,9 +151,7 @@ class TokenCopier {
 
   __device__ uint32_t place(int i) const { return Layout::offset(token_ + i, piece_); }
 
-  const uint32_t thread_ = threadIdx.x - Threads * Layout::part();
-  const uint32_t token_ = thread_ / Layout::kPieces * kOwnTokens;  // the thread's first
-  const uint32_t piece_ = thread_ % Layout::kPieces;
+  const uint32_t token_, piece_;  // the thread's first token, and its piece of each
   int pages_[kRuns];
 };
 

@@ -1,4 +1,6 @@
 // Picks the attention kernels for a call.
+#include <numeric>
+
 #include "attention/decode.cuh"
 #include "attention/hopper/prefill.h"
 #include "attention/parts.cuh"
@@ -44,10 +46,41 @@ void launch_parts(Queue& queue, const AttentionParams& p, int spans_at_once) {
 }
 
 // With heads of 256, an SM has room for only two to five of `stream_kernel`'s warps, which are too few to
-// hide their latencies. It has room for two or three of `span_kernel`'s CTAs, with up to 64 KB in flight
+// hide their latencies. It has room for two or three of `span_kernel`'s teams, with up to 64 KB in flight
 // each.
 template <class Layout>
 constexpr bool kStreams = Layout::kHeadDim <= 128;
+
+// For each SM. With more, `stream_kernel` is the faster.
+constexpr int kMostSpansForTeams = 8;
+
+template <class Layout>
+void launch_stream(Queue& queue, const AttentionParams& p, dim3 grid) {
+  const int warps = std::gcd(p.kv_heads.value, kMostStreamWarps);
+  grid.x /= warps;
+  queue.add(
+      "attention_stream", stream_kernel<Layout>,
+      {.grid = grid, .block = dim3(32 * warps), .shared_bytes = warps * int{sizeof(StreamMemory<Layout>)}},
+      p);
+}
+
+template <class Layout>
+void launch_teams(Queue& queue, const AttentionParams& p, dim3 grid) {
+  constexpr int kTeamBytes = sizeof(SpanMemory<Layout>);
+  const Gpu& gpu = queue.gpu;
+  const int per_turn = grid.x * grid.z, most_teams = std::min(kMostSpanTeams, gpu.shared_bytes / kTeamBytes);
+  const int turns_in_wave = std::min<int>(grid.y, most_teams * gpu.sms / per_turn);
+
+  // CTAs that start early would crowd onto the SMs that the kernel before leaves idle, and an SM reads only
+  // so fast. So where one wave has room for most of the items, each SM gets one CTA, with its share as teams.
+  const bool spreads = queue.next_starts_early() && 2 * turns_in_wave > grid.y;
+  const int turns = spreads ? turns_in_wave : grid.y, items = per_turn * turns;
+  const int ctas = spreads ? std::min(items, gpu.sms) : items, teams = ceil_div(items, ctas);
+  const int shared_bytes = std::max(teams * kTeamBytes, spreads ? gpu.shared_bytes / 2 : 0);
+  queue.add("attention_span", span_kernel<Layout>,
+            {.grid = dim3(ctas), .block = dim3(32 * kSpanWarps, teams), .shared_bytes = shared_bytes}, p,
+            SpanItemGrid{Divisor::of(grid.x), Divisor::of(turns), items});
+}
 
 // A round's partial results. The merge always follows, so this kernel is never a call's last, and need not
 // flush its writes.
@@ -66,14 +99,10 @@ void launch_spans(Queue& queue, const AttentionParams& p) {
   } else {
     const dim3 grid(sequence_heads, spans_at_once, row_tiles);
     if constexpr (kStreams<Layout>) {
-      const bool fits_one_wave = ctas_per_span * spans_at_once <= 3 * queue.gpu.sms;
-      if (!fits_one_wave) {
-        return queue.add("attention_stream", stream_kernel<Layout>,
-                         {.grid = grid, .block = dim3(32), .shared_bytes = sizeof(StreamMemory<Layout>)}, p);
-      }
+      const bool are_many = ctas_per_span * spans_at_once > kMostSpansForTeams * queue.gpu.sms;
+      if (are_many) return launch_stream<Layout>(queue, p, grid);
     }
-    queue.add("attention_span", span_kernel<Layout>,
-              {.grid = grid, .block = dim3(32 * kSpanWarps), .shared_bytes = sizeof(SpanMemory<Layout>)}, p);
+    launch_teams<Layout>(queue, p, grid);
   }
 }
 

@@ -66,10 +66,10 @@ __device__ __forceinline__ Range visible_in_round(const AttentionParams& p, int 
   return {.first = is_empty ? INT_MAX : int(first), .last = is_empty ? -1 : int(last)};
 }
 
-// The CTAs along the grid's y take turns at the spans that meet `wanted`. This is where this one begins.
+// Several CTAs or teams take turns at the spans that meet `wanted`. This is where one of them begins.
 template <class Layout>
-__device__ __forceinline__ int first_own_span(Range wanted) {
-  return (wanted.last < 0 ? 0 : uint32_t(wanted.first) / Layout::kSpan) + blockIdx.y;
+__device__ __forceinline__ int first_own_span(Range wanted, int turn = blockIdx.y) {
+  return (wanted.last < 0 ? 0 : uint32_t(wanted.first) / Layout::kSpan) + turn;
 }
 
 // Over the warp, whose lanes have two ranges each: the least range that has them all.
