@@ -216,3 +216,5 @@ def test_log_softmax(length, implementation):
         np.testing.assert_allclose(got, x - np.logaddexp.reduce(x.astype("f8"), axis=-1, keepdims=True), atol=1e-4)
     if implementation == "cuda":
         np.testing.assert_array_equal(bits(jax_nvfp4.log_softmax(x[5])), bits(got[5]))
+        among_many = jax_nvfp4.log_softmax(np.tile(x[2:], (20, 1)))  # too many for a cluster each
+        np.testing.assert_array_equal(bits(among_many[-7:]), bits(got[2:]))
