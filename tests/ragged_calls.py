@@ -157,8 +157,26 @@ def draws():
         yield digest(f"sample {length}", jax_nvfp4.sample(logits, rows, rows - 1, **settings))
 
 
+@jax.jit
+@jax_nvfp4.chain
+def adapted_attention(x, a, b, cache, table, positions):
+    q = jax_nvfp4.matmul(jax_nvfp4.matmul(x, a), b).reshape(len(x), 1, -1, 128)
+    return jax_nvfp4.paged_attention(q, cache, table, positions)
+
+
+def batches():
+    """The low-rank kernel; attention in teams, and with two heads to a CTA; and logsumexp in clusters."""
+    a, b = weight("bf16", 1001, 24), weight("bf16", 24, 768)
+    cache = jax_nvfp4.PagedKVCache(*activations((2, 70, 16, 2, 128), jnp.float8_e4m3fn), np.float32(1), np.float32(1))
+    for sequences in (3, 37, 50, 131):
+        table, positions = np.tile(np.arange(70), (sequences, 1)), 1119 - 7 * np.arange(sequences)[:, None]
+        x = activations((sequences, 1001))
+        yield digest(f"batch {sequences}", adapted_attention(x, a, b, cache, table, positions))
+    yield digest("batch of logits", jax_nvfp4.log_softmax(activations((3, 50_257), "float32")))
+
+
 GROUPS = {"matmul": products, "prefill": prefills, "layer": layers, "gemv": vectors}
-LATER_GROUPS = {"heads": long_heads, "delta": delta_rules, "experts": mixtures, "sample": draws}
+LATER_GROUPS = {"heads": long_heads, "delta": delta_rules, "experts": mixtures, "sample": draws, "batch": batches}
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # an allocation per array, so that an overrun is seen

@@ -45,6 +45,20 @@ def test_every_format_and_dtype(format):
     np.testing.assert_array_equal(product(np.resize(x, (8192, w.shape[0])), w), np.resize(product(x, w), (8192, 1100)))
 
 
+@pytest.mark.parametrize(("k", "n"), [(1, 8), (16, 4096), (20, 1000), (64, 24584)])
+def test_an_adapters_second_product(k, n):
+    """Up to 256 rows take a kernel of their own."""
+    w, dense = random_weight("bf16", k, n)
+    x, bias = activations((300, k)), activations(n)
+    x[::9], x[4::9, 0] = 0, np.nan
+    run = jax.jit(lambda x, w: [jax_nvfp4.matmul(x, w, bias=one) for one in (None, bias)])
+    whole = np.stack(run(x, w))
+    for count in (1, 7, 65, 256):
+        got = np.stack(run(x[-count:], w))
+        np.testing.assert_array_equal(bits(got), bits(whole[:, -count:]))
+    assert oracle.relative_error(got[0, -1], x[-1].astype("f8") @ dense) <= 2**-8
+
+
 @pytest.mark.parametrize(
     ("k", "n", "dtype"), [(2048, 128, "bfloat16"), (2880, 32, "float32"), (1001, 515, "float16"), (5, 1, "float32")]
 )

@@ -57,6 +57,25 @@ def test_matmul(gpu, rows, kernel):
     ]
 
 
+@BOTH_PATHS
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "keywords", "is_low_rank"),
+    [
+        (256, 64, 1000, {}, True),
+        (257, 64, 1000, {}, False),
+        (3, 72, 1000, {}, False),
+        (3, 16, 1001, {}, False),
+        (3, 16, 1000, {"out_dtype": "float32"}, False),
+        (3, 16, 1024, {"swiglu": True}, False),
+    ],
+)
+def test_few_inputs_take_the_low_rank_kernel(gpu, rows, k, n, keywords, is_low_rank):
+    inputs = {"x": array((rows, k)), "w": weight(k, n, "bf16")}
+    (launch,) = run(functools.partial(product, **keywords), gpu, **inputs).launches
+    assert (launch.kernel == "matmul_low_rank") == is_low_rank
+    assert (launch.early, launch.reads, launch.writes) == (WEIGHT, {"x": "x"}, {"out": "y"})
+
+
 def test_a_norm_of_few_rows_is_inside_the_product():
     (launch,) = run(product, x=array((1, K)), w=weight(K, N), norm=array(K)).launches
     assert launch == Launch("matmul_warpgroup", WEIGHT | {"norm": "norm"}, {"x": "x"}, {"out": "y"})

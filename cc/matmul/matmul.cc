@@ -4,6 +4,7 @@
 #include <string>
 
 #include "matmul/float32.h"
+#include "matmul/low_rank.h"
 
 namespace jax_nvfp4 {
 namespace {
@@ -33,6 +34,7 @@ void multiply(Queue& queue, const Product& product, int segments) {
     p.x = prepare_activations(queue, p, product.rows, product.scratch);
     return multiply_float32(queue, product.rows, p);
   }
+  if (is_low_rank(product)) return multiply_low_rank(queue, product);
   launch_plan(queue, product, choose_plan(problem_of(queue, product), queue.gpu, segments).value());
 }
 
