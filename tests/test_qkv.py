@@ -197,6 +197,17 @@ def test_addend(layer, rows, implementation):
         run(x, layer.weights[0], cache, slots, addend=bias)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "Q4_K"])
+def test_q_in_another_dtype(name, implementation):
+    layer = LAYERS[name]
+    x, options = layer.inputs(5)
+    run = functools.partial(fused_qkv, x, layer.weights[0], layer.cache(5), np.arange(5), implementation=implementation)
+    (wide, _), (plain, _) = run(out_dtype="float32", **options), run(**options)
+    assert wide.dtype == "float32" and (wide != plain).any()
+    assert_close(wide, layer.exact(x, **options)[0], layer)
+    np.testing.assert_array_equal(bits(wide.astype(x.dtype)), bits(plain))
+
+
 def test_v_from_the_weight_of_k_and_norms_without_gains(implementation):
     layer = Layer("bf16", 72, 2, 1, 512, joined=False)
     (wq, wk, _), dense = layer.weights
@@ -326,6 +337,8 @@ def test_the_cuda_lowering(name, calls):
         *(({"eps": bad}, "eps is .*positive and finite") for bad in (0.0, -1e-6, np.inf, np.nan, 1e-60)),
         *(({"q_scale": bad}, "q_scale is .*positive and finite") for bad in (0.0, -1, np.inf)),
         ({"q_scale": np.ones(2, "f4")}, "it must be a scalar"),
+        ({"q_scale": 1.0, "out_dtype": "f4"}, "q_scale makes Q E4M3, so it excludes out_dtype"),
+        ({"out_dtype": E4M3}, "out_dtype is float8_e4m3fn"),
     ],
 )
 def test_mistakes_fail_at_trace_time(changes, message):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4 import _cache
 from jax_nvfp4._base import checks, extension, meshes
@@ -293,6 +293,7 @@ def fused_qkv(
     addend: ArrayLike | None = None,
     q_scale: ArrayLike | None = None,
     norm: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> tuple[jax.Array, PagedKVCache]:
     """Projects `x` to Q, K and V, normalizes the heads, rotates Q and K, and stores K and V.
@@ -314,10 +315,11 @@ def fused_qkv(
       addend: `[..., N]`, added after `bias` and before the heads' norms and RoPE, as a LoRA term must be.
       q_scale: a scalar. With it, Q comes back as the E4M3 of `q / q_scale`.
       norm: gains `[K]`, for RMSNorm of `x`, as in `matmul`.
+      out_dtype: Q's: bfloat16, float16 or float32, and by default `x`'s. It excludes `q_scale`.
       implementation: as in `matmul`.
 
     Returns:
-      Q as `[..., q_heads, head_dim]`, in `x`'s dtype or E4M3; and the updated cache.
+      Q as `[..., q_heads, head_dim]`, in `out_dtype` or E4M3; and the updated cache.
     """
     x = checks.operand("fused_qkv: x", x)
     operands: dict[str, Any] = {"x": x, "cache": _cache.operand("fused_qkv", cache)}
@@ -325,9 +327,11 @@ def fused_qkv(
     q_heads = _q_heads(weights, *operands["cache"].k.shape[2:])
     if rope is not None:
         operands["rope"] = _as_rope(rope)
+    q_dtype = projection.result_dtype("fused_qkv", out_dtype, x, None)
     if q_scale is not None:
-        operands["q_scale"] = checks.scale("fused_qkv: q_scale", q_scale)
-    q_dtype = np.dtype(x.dtype if q_scale is None else jnp.float8_e4m3fn)
+        if out_dtype is not None:
+            raise ValueError("fused_qkv: q_scale makes Q E4M3, so it excludes out_dtype")
+        operands["q_scale"], q_dtype = checks.scale("fused_qkv: q_scale", q_scale), np.dtype(jnp.float8_e4m3fn)
     norms = zip(HEAD_NORMS, (q_norm, k_norm, v_norm), strict=True)
     head_norms = {name: value for name, value in norms if value is not None and value is not False}
     gains = {name: value for name, value in head_norms.items() if value is not True}

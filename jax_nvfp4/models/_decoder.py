@@ -197,11 +197,21 @@ def _layers(
 
 def _linear(x: jax.Array, w: Any, *, norm: jax.Array | None = None, eps: float = 1e-6, **options: Any) -> jax.Array:
     """`matmul`, for a weight that may have an adapter."""
-    if norm is not None and isinstance(w, Adapted) and pre_quant_scale(w.weight) is None:  # one norm serves both
+    if norm is not None:
         options.setdefault("out_dtype", x.dtype)
-        x, norm = rms_norm(x, norm, eps=eps, out_dtype=jnp.bfloat16), None
+        x, norm = _shared_norm(x, w, norm, eps)
     w, addend = _with_adapter(x, w, norm, eps)
     return matmul(x, w, norm=norm, eps=eps, addend=addend, **options)
+
+
+def _shared_norm(x: jax.Array, w: Any, norm: jax.Array, eps: float) -> tuple[jax.Array, jax.Array | None]:
+    """Applies the norm ahead of the products, if a weight and its adapter would each repeat it."""
+    if not isinstance(w, Adapted):
+        return x, norm
+    weights = w.weight if isinstance(w.weight, tuple) else [w.weight]
+    if any(pre_quant_scale(one) is not None for one in weights):  # which is folded into the gains
+        return x, norm
+    return rms_norm(x, norm, eps=eps, out_dtype=jnp.bfloat16), None
 
 
 def _with_adapter(x: jax.Array, w: Any, norm: jax.Array | None, eps: float) -> tuple[Any, jax.Array | None]:
@@ -229,13 +239,14 @@ def _add(
 def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: _Places, eps: float) -> tuple[jax.Array, KV]:
     window = w.heads.window or NO_WINDOW
     gate = None if w.gate is None else _linear(x, w.gate, norm=gain, eps=eps)
-    qkv, addend = _with_adapter(x, w.qkv, gain, eps)
+    inputs, norm = _shared_norm(x, w.qkv, gain, eps)
+    qkv, addend = _with_adapter(inputs, w.qkv, norm, eps)
     q, cache = fused_qkv(
-        x,
+        inputs,
         qkv,
         PagedKVCache(*kv, w.k_scale, w.v_scale),
         at.slots[window],
-        norm=gain,
+        norm=norm,
         bias=w.qkv_bias,
         addend=addend,
         q_norm=w.q_norm,
@@ -243,6 +254,7 @@ def _attention(x: jax.Array, gain: jax.Array, w: Attention, kv: KV, at: _Places,
         v_norm=w.heads.v_norm,
         rope=at.ropes[w.heads.rope],
         eps=eps,
+        out_dtype=x.dtype,
     )
     y = paged_attention(
         q,
@@ -280,10 +292,16 @@ def _delta_net(
 
 
 def _feed_forward(x: jax.Array, layer: Layer, eps: float, split: Split | None) -> jax.Array:
-    """The MLPs add to the stream itself, unless their sum goes through a norm first."""
+    """The MLPs add to the stream itself, unless their sum goes through a norm first.
+
+    Two MLPs take turns, so that the resident kernel works on one while the other's results cross the GPU.
+    """
+    scored = [None if mlp.router is None else _score(x, mlp.router, mlp, eps) for mlp in layer.mlps]
+    downs = [
+        _dense(x, mlp, eps) if own is None else _experts(*own, mlp) for mlp, own in zip(layer.mlps, scored, strict=True)
+    ]
     total: Any = x if layer.mlps_post_norm is None else None
-    for mlp in layer.mlps:
-        down = _dense(x, mlp, eps) if mlp.router is None else _experts(x, mlp.router, mlp, eps)
+    for mlp, down in zip(layer.mlps, downs, strict=True):
         total = _add(total, down, mlp.post_norm, eps, split)
     if layer.mlps_post_norm is None:
         return total
@@ -295,10 +313,16 @@ def _dense(x: jax.Array, mlp: Mlp, eps: float) -> Product:
     return functools.partial(_linear, hidden, mlp.down, bias=mlp.down_bias)
 
 
-def _experts(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> Product:
+def _score(x: jax.Array, router: Router, mlp: Mlp, eps: float) -> tuple[jax.Array, jax.Array]:
+    """The experts' input, and the router's scores."""
     normed = rms_norm(x, mlp.norm, eps=eps, out_dtype=jnp.bfloat16)
     seen = normed if router.norm is None else x
-    scores = matmul(seen, router.weight, norm=router.norm, eps=eps, bias=router.bias, out_dtype=jnp.float32)
+    return normed, matmul(seen, router.weight, norm=router.norm, eps=eps, bias=router.bias, out_dtype=jnp.float32)
+
+
+def _experts(normed: jax.Array, scores: jax.Array, mlp: Mlp) -> Product:
+    router = mlp.router
+    assert router is not None
     ids, gates = route(scores, router.top_k, normalize=router.normalize, shared=router.shared)
     if router.own_ids is not None:
         ids = jnp.take(router.own_ids, ids, mode="clip")
