@@ -68,10 +68,12 @@ __device__ __forceinline__ void fetch_batch(const Stage& stage, const Batch& bat
   const int run_bytes = __ffs(__ballot_sync(ptx::kAllLanes, starts_run) >> lane() >> 1) * tile_bytes;
   const uint64_t policy = ptx::cache_policy(/*once=*/true);
   const int chunks = batch.most_chunks(), waves = batch.waves();
-  const Depth depth = Depth::of(min(wave_units, batch.units()) * tile_bytes, /*always_urgent=*/s.routing.ids);
+  const uint32_t blocks = ceil_div(s.p.n, kBlockN) * s.chunks;  // of a weight
+  const bool has_large_experts = s.routing.ids && blocks * block_bytes > kLargeExpertBytes;
+  const Depth depth = Depth::of(min(wave_units, batch.units()) * tile_bytes, /*always_urgent=*/s.routing.ids,
+                                has_large_experts ? kUrgentBytesOfLargeExperts : kUrgentBytes);
 
   const int first_chunk = s.routing.ids ? 0 : s.part_chunks.first(unit.part);
-  const uint32_t blocks = ceil_div(s.p.n, kBlockN) * s.chunks;  // of a weight
   const uint8_t* from = s.p.w.packed + unit.tile % kTilesPerBlock * tile_bytes +
                         uint64_t{uint32_t(unit.tile / kTilesPerBlock * s.chunks + first_chunk)} * block_bytes;
   if (lane() == 0) prefetch_share(s.p.norm.gain, s.p.k);

@@ -21,6 +21,10 @@ constexpr bool kHasBulkCopies = false;
 constexpr int kCalmBytes = 28 * 1024, kUrgentBytes = 64 * 1024;
 constexpr int kCalmChunks = 3;
 
+// Experts' weights come late, after the routing, and so are always urgent. But large ones stream for so long
+// that a quick start matters less than a short queue.
+constexpr int kLargeExpertBytes = 3 << 20, kUrgentBytesOfLargeExperts = 32 * 1024;
+
 // A consumer skips the entries of other warps, yet must be sure that the one which had an mbarrier before has
 // arrived. So there are twice as many mbarriers as entries.
 constexpr int kMostEntries = kRingBarriers / 2;
@@ -61,11 +65,11 @@ __device__ __forceinline__ volatile uint32_t& urgent_until() { return control().
 struct Depth {
   int calm, urgent;
 
-  static __device__ __forceinline__ Depth of(int bytes, bool always_urgent) {
+  static __device__ __forceinline__ Depth of(int bytes, bool always_urgent, int urgent_bytes = kUrgentBytes) {
     const auto entries = [&](int in_flight) {
       return min(max(int(in_flight * ptx::reciprocal(bytes) + 0.5f), 1), 16);
     };
-    const int urgent = entries(kUrgentBytes);
+    const int urgent = entries(urgent_bytes);
     return {always_urgent ? urgent : entries(kCalmBytes), urgent};
   }
 };
