@@ -242,6 +242,24 @@ def test_fused_qkv_of_three_formats_and_the_cache_that_it_is_given(implementatio
     assert_close(gradients(run, point, cotangents), want, TIGHT)
 
 
+@pytest.mark.parametrize("out_dtype", ["float16", "float32"])
+def test_fused_qkv_with_q_in_another_dtype(out_dtype, implementation):
+    w, dense = random_weight("nvfp4", K, sum(WIDTHS))
+    point = layer_inputs() | pages("bfloat16")
+    point["x"] = point["x"].astype("bfloat16")
+    dq, dk, dv = normal(9, q=((3, 25, 4, 64), out_dtype), **dict.fromkeys("kv", ((5, 16, 2, 64), "bfloat16"))).values()
+    cotangents = (dq * (SLOTS >= 0)[..., None, None], dk, dv)
+    options = {"rope": ROPE, "v_norm": True, "out_dtype": out_dtype, "implementation": implementation}
+
+    def run(x, k, v, **arrays):
+        q, cache = fused_qkv(x, w, PagedKVCache(k, v, K_SCALE, V_SCALE), SLOTS, **options, **arrays)
+        return q, cache.k, cache.v
+
+    want = exact_gradients(functools.partial(exact_qkv, dense, SLOTS, ROPE), point, cotangents)
+    del want["value"]  # which is NaN in the padding
+    assert_close(gradients(run, point, cotangents), want, TIGHT)
+
+
 def attention_layer(w, cache, x, addend, cuts=(), implementation=None, q_scale=None, **arrays):
     """`cuts` makes several calls of `fused_qkv`."""
     given, queries = {"q_scale": q_scale, "implementation": implementation}, []

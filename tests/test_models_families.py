@@ -96,15 +96,17 @@ def test_what_qwens_logits_hardly_show():
         np.testing.assert_allclose(rope.frequencies, 1e7 ** (-np.arange(32) / 32), rtol=1e-12)
 
 
-ATTENTION, EXPERTS = "fused_qkv paged_attention", "rms_norm matmul route expert_matmul expert_matmul"
+ATTENTION, SCORES = "fused_qkv paged_attention", "rms_norm matmul"
+GATE_UP, DOWN = "route expert_matmul", "expert_matmul"  # of experts
+TWO_MIXTURES = f"{SCORES} {SCORES} {GATE_UP} {GATE_UP} {DOWN} {DOWN}"  # two MLPs take turns
 GATED, DELTA = f"matmul {ATTENTION} matmul", "matmul gated_delta_rule matmul"
 CHAINS = {
     GEMMA: f"{ATTENTION} matmul rms_norm matmul matmul rms_norm " * 2,
-    GEMMA_MOE: f"{ATTENTION} matmul rms_norm matmul matmul rms_norm {EXPERTS} rms_norm rms_norm " * 2,
+    GEMMA_MOE: f"{ATTENTION} matmul rms_norm {SCORES} matmul {GATE_UP} matmul rms_norm {DOWN} rms_norm rms_norm " * 2,
     QWEN: f"{DELTA} matmul matmul " * 2 + f"{GATED} matmul matmul",
     # The delta net's projections have two formats, and the shared expert has a width of its own.
-    QWEN_MOE: f"matmul {DELTA} {EXPERTS} {EXPERTS} {GATED} {EXPERTS} {EXPERTS}",
-    QWEN_GGUF: f"{DELTA} {EXPERTS} {GATED} {EXPERTS}",
+    QWEN_MOE: f"matmul {DELTA} {TWO_MIXTURES} {GATED} {TWO_MIXTURES}",
+    QWEN_GGUF: f"{DELTA} {SCORES} {GATE_UP} {DOWN} {GATED} {SCORES} {GATE_UP} {DOWN}",
 }
 
 
