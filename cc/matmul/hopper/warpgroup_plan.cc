@@ -50,8 +50,9 @@ std::set<int> clusters_along_n(const Problem& problem, const Gpu& gpu, const Pla
 }
 
 std::set<int> stage_counts(const Problem& problem, int segments) {
-  // A format that scales sums takes so long over a chunk that more stages would only delay its start.
-  int deepest = 6;
+  // Four stages of 16-bit weights keep memory busy, and more only lengthen its queues. A format that scales
+  // sums takes so long over a chunk that more stages would only delay its start.
+  int deepest = problem.format.is_unquantized() ? 4 : 6;
   if (problem.format.scales_sums()) deepest = problem.format.weight_terms > 1 ? 3 : 4;
   deepest = std::clamp(problem.longest_segment(segments), 2, deepest);
   return {2, std::min(deepest, 3), std::min(deepest, 4), deepest};
