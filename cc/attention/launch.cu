@@ -52,7 +52,7 @@ template <class Layout>
 constexpr bool kStreams = Layout::kHeadDim <= 128;
 
 // For each SM. With more, `stream_kernel` is the faster.
-constexpr int kMostSpansForTeams = 8;
+constexpr int kMostSpansForTeams = 6;
 
 template <class Layout>
 void launch_stream(Queue& queue, const AttentionParams& p, dim3 grid) {
