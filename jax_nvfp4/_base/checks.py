@@ -61,8 +61,7 @@ def array(what: str, value: Any) -> Array:
     """`value` as an array. Host data stays on the host, where checking it compiles nothing."""
     if isinstance(value, jax.Array):
         return value
-    traced = is_traced(value)
-    return _converted(what, jnp.asarray if traced else np.asarray, value)
+    return operand(what, value) if is_traced(value) else _converted(what, np.asarray, value)
 
 
 def canonical(what: str, value: Any) -> Array:

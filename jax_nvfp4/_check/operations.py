@@ -284,7 +284,8 @@ def gated_delta_rule(case: Case, key_heads: int, value_heads: int, dtype: str) -
     weights |= {"a_log": normal(value_heads, seed=3) - 3, "dt_bias": normal(value_heads, seed=4)}
     slots, saves = np.arange(len(cuts), dtype=np.int32), np.full((1, tokens), -1, np.int32)
     saves[0, cuts - 1] = slots
-    later = {"one step": cuts[:1, None], "many steps": cuts[:, None], "prefills": cuts[:, None] + np.arange(5)}
+    starts = cuts[:, None]
+    later: dict[str, np.ndarray] = {"one step": starts[:1], "many steps": starts, "prefills": starts + np.arange(5)}
 
     def calls(x: Any, weights: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         one = functools.partial(delta.gated_delta_rule, out_dtype=np.float32, implementation=case.implementation)
