@@ -96,8 +96,8 @@ struct alignas(128) StreamMemory {
 
 constexpr int kMostStreamWarps = 2;  // in a CTA
 
-// Launched with a grid of the work items, but for a CTA's warps having adjacent KV heads of one sequence.
-// They copy each token together, because memory is quicker with its heads in one run than one by one.
+// Launched with a warp per work item. A CTA's warps have adjacent KV heads of one sequence, and copy each
+// token together, because memory is quicker with its heads in one run than one by one.
 template <class Layout>
 __global__ void __launch_bounds__(32 * kMostStreamWarps, 4)
     stream_kernel(Pdl pdl, const __grid_constant__ AttentionParams p) {
@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(32 * kMostStreamWarps, 4)
   const uint32_t queries = ptx::shared_address(memory.queries);
   const Rows rows(p, blockIdx.x * warps + warp, blockIdx.z * kWarpRows, kWarpRows);
 
-  // The thread copies for some warp's head. The threads go through a head's pieces, the heads, and then
-  // tokens.
+  // A thread copies for the head of warp `served`, which need not be its own. Consecutive threads take a
+  // head's pieces, then the next head's, and then further tokens. `warps` is a power of two.
   const int served = threadIdx.x / kPieces & (warps - 1);
   const Rows copied(p, blockIdx.x * warps + served, blockIdx.z * kWarpRows, kWarpRows);
   const uint32_t copied_keys = ptx::shared_address(of_warps[served].keys);

@@ -51,7 +51,7 @@ void launch_parts(Queue& queue, const AttentionParams& p, int spans_at_once) {
 template <class Layout>
 constexpr bool kStreams = Layout::kHeadDim <= 128;
 
-// For each SM. With more, `stream_kernel` is the faster.
+// Spans for each SM. With more, `stream_kernel` is faster.
 constexpr int kMostSpansForTeams = 6;
 
 template <class Layout>
@@ -76,6 +76,7 @@ void launch_teams(Queue& queue, const AttentionParams& p, dim3 grid) {
   const bool spreads = queue.next_starts_early() && 2 * turns_in_wave > grid.y;
   const int turns = spreads ? turns_in_wave : grid.y, items = per_turn * turns;
   const int ctas = spreads ? std::min(items, gpu.sms) : items, teams = ceil_div(items, ctas);
+  // Asking for half of an SM's shared memory keeps a second CTA off it.
   const int shared_bytes = std::max(teams * kTeamBytes, spreads ? gpu.shared_bytes / 2 : 0);
   queue.add("attention_span", span_kernel<Layout>,
             {.grid = dim3(ctas), .block = dim3(32 * kSpanWarps, teams), .shared_bytes = shared_bytes}, p,
