@@ -279,16 +279,17 @@ def test_planning_for_another_gpu_saves_nothing(card, command, tmp_path):
 
 
 def test_the_portable_suite_joins_the_other_cards_figures(card, command, tmp_path):
-    h200 = (RESULTS / "h200.json").read_text()
-    (tmp_path / "h200.json").write_text(h200)
+    name = "h100-80gb-hbm3.json"
+    h100 = (RESULTS / name).read_text()
+    (tmp_path / name).write_text(h100)
     card.gpu["wgmma"], card.shared_bytes = False, []
     command("")
     assert card.built == [(56, True, 0)]
     assert card.shared_bytes == ([232448, 101376, 232448] * 7 + [232448] * 2) * 8
     assert {row["suite"] for row in json.loads((tmp_path / "cpu.json").read_text())["cells"]} == {"odd", "portable"}
-    assert (tmp_path / "h200.json").read_text() == h200 and card.drawn == "NVIDIA H200"
+    assert (tmp_path / name).read_text() == h100 and card.drawn == "NVIDIA H100 80GB HBM3"
     page = (tmp_path / "README.md").read_text()
-    assert page.startswith(report.tables(json.loads(h200)) + "\n# cpu\n")
+    assert page.startswith(report.tables(json.loads(h100)) + "\n# cpu\n")
     assert "| 8b.qkv 6144 x 4096 | 1019.00 | 1022.00 | 1023.00 | 1.00 | 1.00 |" in page
 
 
