@@ -345,12 +345,12 @@ def test_addend_sinks_and_gate_are_split_with_their_heads(mesh):
 
     gate, gain = activations((1, 1, 4, 64), "f4", 3), activations(64, "f4", 4)
 
-    def attend(qkv, bias, cache):
+    def attend(qkv, bias, cache, addend):
         q, cache = jax_nvfp4.fused_qkv(x[:, :1], qkv, cache, zeros, bias=bias, addend=addend, v_norm=gain)
         return jax_nvfp4.paged_attention(q, cache, zeros, zeros, sinks=sinks, softmax_scale=0.01, gate=gate)
 
     with jax.set_mesh(mesh):
-        got, collectives = run(attend, qkv, bias, cache)
+        got, collectives = run(attend, qkv, bias, cache, on(mesh, addend))
     total = x[0, 0] @ random_weight("nvfp4", 80, 512)[1] + np.asarray(bias) + addend
     q, k, v = np.split(total.reshape(8, 64), [4, 6])
     share = 1 / (1 + np.exp(sinks - 0.01 * (q * k.repeat(2, axis=0)).sum(axis=1)))
