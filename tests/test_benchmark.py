@@ -60,6 +60,7 @@ def card(monkeypatch):
     monkeypatch.setattr(run.extension, "load", lambda: native)
     monkeypatch.setattr(run, "_is_hopper", lambda: card.hopper)
     monkeypatch.setattr(run, "draw", lambda results, _: setattr(card, "drawn", results["card"]))
+    monkeypatch.setattr(run, "draw_steps", lambda results, _: setattr(card, "steps_drawn", results["card"]))
     monkeypatch.setattr(run, "compile_program", compile_program)
     return card
 
@@ -287,7 +288,7 @@ def test_the_portable_suite_joins_the_other_cards_figures(card, command, tmp_pat
     assert card.built == [(56, True, 0)]
     assert card.shared_bytes == ([232448, 101376, 232448] * 7 + [232448] * 2) * 8
     assert {row["suite"] for row in json.loads((tmp_path / "cpu.json").read_text())["cells"]} == {"odd", "portable"}
-    assert (tmp_path / name).read_text() == h100 and card.drawn == "NVIDIA H100 80GB HBM3"
+    assert (tmp_path / name).read_text() == h100 and card.drawn == card.steps_drawn == "NVIDIA H100 80GB HBM3"
     page = (tmp_path / "README.md").read_text()
     assert page.startswith(report.tables(json.loads(h100)) + "\n# cpu\n")
     assert "| 8b.qkv 6144 x 4096 | 1019.00 | 1022.00 | 1023.00 | 1.00 | 1.00 |" in page
