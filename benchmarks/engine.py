@@ -48,12 +48,12 @@ def long_prompt_s(model: models.Model, shape: Shape, tokens: int) -> float:
 
 def measure(shape: Shape, groups: int = 32, samples: int = 8, long_prompt: int = 32_000) -> dict[str, Any]:
     model = loaded(shape)
-    single_ms = step_ms(model, shape, 1)
+    one_sequence_ms = step_ms(model, shape, 1)
     ratios = {
-        "4_over_1": step_ms(model, shape, 4) / single_ms,
+        "4_over_1": step_ms(model, shape, 4) / one_sequence_ms,
         "top_p_over_greedy": step_ms(model, shape, 64, temperature=1.0, top_p=0.95) / step_ms(model, shape, 64),
         "33_over_32": step_ms(model, shape, 33) / step_ms(model, shape, 32),
-        "drafts_over_plain": drafting_step_ms(model, shape) / single_ms,
+        "drafts_over_plain": drafting_step_ms(model, shape) / one_sequence_ms,
     }
     return {
         "card": jax.devices()[0].device_kind,

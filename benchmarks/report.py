@@ -262,7 +262,7 @@ def _engine(figures: dict[str, Any]) -> Iterator[str]:
     rows = [
         ["Rollouts, tokens a second", figures["rollout_tokens_per_s"]],
         ["A step of 64 with top-p, over a greedy one", figures["top_p_over_greedy"]],
-        ["A step of 4, over one of 1", figures["4_over_1"]],
+        ["A step of 4 sequences, over a step of 1", figures["4_over_1"]],
         ["A step of 33, over one of 32", figures["33_over_32"]],
         ["A step of one sequence that checks 3 drafts, over a plain one", figures["drafts_over_plain"]],
         ["Seconds for a prompt of 32,000 tokens", figures["long_prompt_s"]],

@@ -345,7 +345,7 @@ def test_addend_sinks_and_gate_are_split_with_their_heads(mesh):
 
     gate, gain = activations((1, 1, 4, 64), "f4", 3), activations(64, "f4", 4)
 
-    def attend(qkv, bias, cache, addend):
+    def attend(qkv, bias, cache, addend):  # XLA 0.12 would move a constant addend between devices
         q, cache = jax_nvfp4.fused_qkv(x[:, :1], qkv, cache, zeros, bias=bias, addend=addend, v_norm=gain)
         return jax_nvfp4.paged_attention(q, cache, zeros, zeros, sinks=sinks, softmax_scale=0.01, gate=gate)
 
